@@ -1,0 +1,14 @@
+//! ELF files, each opened once and shared by every process that maps it.
+
+mod call_frames;
+mod compression;
+mod elf;
+mod go;
+mod root;
+mod source;
+
+pub use call_frames::{CallFrames, Description};
+pub use elf::Binary;
+pub use go::GoTable;
+pub use root::Root;
+pub use source::Source;

@@ -1,0 +1,7 @@
+//! A wall-clock profiler for Linux.
+
+mod binary;
+mod export;
+mod model;
+mod profile;
+mod symbolize;

@@ -1,0 +1,11 @@
+//! The data that passes between stages. No I/O.
+
+pub mod record;
+pub mod recording;
+pub mod text;
+
+/// A process or thread id, as the sampler's pid namespace sees it.
+pub type Pid = i32;
+
+/// A count of sampling periods since the recording began.
+pub type Tick = u32;

@@ -1,0 +1,414 @@
+//! What the recorder says about a job, one fact at a time.
+//!
+//! These types are also the schema of the capture file (docs/capture-format.md): a tag, once
+//! released, keeps its meaning, and new facts get new tags. Ids start at 1, and 0 means none.
+//! Times count from the start of the recording.
+
+use prost::{Enumeration, Message, Oneof};
+
+use super::{Pid, Tick};
+
+/// One fact. A process or thread that is defined again has changed.
+#[derive(Clone, PartialEq, Oneof)]
+pub enum Record {
+    #[prost(message, tag = "1")]
+    Header(Header),
+    #[prost(message, tag = "2")]
+    Process(Process),
+    #[prost(message, tag = "3")]
+    Thread(Thread),
+    #[prost(message, tag = "4")]
+    Module(Module),
+    #[prost(message, tag = "5")]
+    Mapping(Mapping),
+    #[prost(message, tag = "6")]
+    Node(Node),
+    #[prost(message, tag = "7")]
+    Activity(Activity),
+    #[prost(message, tag = "8")]
+    Sample(Sample),
+    /// Every thread's latest sample holds up to this tick.
+    #[prost(uint32, tag = "9")]
+    Progress(Tick),
+    /// Sampling was switched off: every thread's latest sample ends at this tick.
+    #[prost(uint32, tag = "10")]
+    Pause(Tick),
+    #[prost(message, tag = "11")]
+    Counter(Counter),
+    #[prost(message, tag = "12")]
+    Mark(Mark),
+    /// Something that the user should know, with its remedy.
+    #[prost(string, tag = "13")]
+    Warning(String),
+    /// Replaces the costs recorded earlier.
+    #[prost(message, boxed, tag = "14")]
+    Costs(Box<Costs>),
+    #[prost(message, tag = "15")]
+    Name(Name),
+    /// The recording is complete. Only names and `End` follow.
+    #[prost(bool, tag = "16")]
+    Stopped(bool),
+    /// The file is complete.
+    #[prost(bool, tag = "17")]
+    End(bool),
+}
+
+/// How and when the recording was made.
+#[derive(Clone, PartialEq, Message)]
+pub struct Header {
+    #[prost(string, tag = "1")]
+    pub sampler_version: String,
+    /// The command that was run, or a description of what was attached to.
+    #[prost(string, tag = "2")]
+    pub command: String,
+    /// `x86_64` or `aarch64`.
+    #[prost(string, tag = "3")]
+    pub arch: String,
+    /// `ptrace` or `perf`.
+    #[prost(string, tag = "4")]
+    pub engine: String,
+    #[prost(uint64, tag = "5")]
+    pub period_ns: u64,
+    #[prost(uint64, tag = "6")]
+    pub start_monotonic_ns: u64,
+    #[prost(uint64, tag = "7")]
+    pub start_unix_ns: u64,
+    #[prost(uint32, tag = "8")]
+    pub max_depth: u32,
+}
+
+/// One program in one process: an exec ends this and begins another with the same pid.
+#[derive(Clone, PartialEq, Message)]
+pub struct Process {
+    #[prost(uint32, tag = "1")]
+    pub id: u32,
+    #[prost(int32, tag = "2")]
+    pub pid: Pid,
+    #[prost(int32, tag = "3")]
+    pub parent_pid: Pid,
+    #[prost(string, tag = "4")]
+    pub name: String,
+    #[prost(uint64, tag = "5")]
+    pub start_ns: u64,
+    #[prost(uint64, optional, tag = "6")]
+    pub end_ns: Option<u64>,
+}
+
+/// A thread of a [`Process`].
+#[derive(Clone, PartialEq, Message)]
+pub struct Thread {
+    #[prost(uint32, tag = "1")]
+    pub id: u32,
+    #[prost(uint32, tag = "2")]
+    pub process: u32,
+    #[prost(int32, tag = "3")]
+    pub tid: Pid,
+    /// Applies to the samples that follow.
+    #[prost(string, tag = "4")]
+    pub name: String,
+    #[prost(uint32, tag = "5")]
+    pub start: Tick,
+    #[prost(uint32, optional, tag = "6")]
+    pub end: Option<Tick>,
+    /// Whether it has had a CPU during the recording. A thread that never has is idle.
+    #[prost(bool, tag = "7")]
+    pub ran: bool,
+}
+
+/// Something that holds code.
+#[derive(Clone, PartialEq, Message)]
+pub struct Module {
+    #[prost(uint32, tag = "1")]
+    pub id: u32,
+    #[prost(enumeration = "ModuleKind", tag = "2")]
+    pub kind: i32,
+    /// As the target saw it, or a name in brackets such as `[vdso]`.
+    #[prost(bytes, tag = "3")]
+    pub path: Vec<u8>,
+    #[prost(bytes, tag = "4")]
+    pub build_id: Vec<u8>,
+    /// With `modified_ns`, identifies a file that has no build id.
+    #[prost(uint64, tag = "5")]
+    pub size: u64,
+    #[prost(uint64, tag = "6")]
+    pub modified_ns: u64,
+}
+
+/// Decides what an address in a [`Module`] means.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Enumeration)]
+#[repr(i32)]
+pub enum ModuleKind {
+    /// An ELF file or the vdso. Addresses are link-time addresses.
+    Elf = 0,
+    /// All the anonymous code of one process. Addresses are run-time addresses.
+    Jit = 1,
+    /// The kernel. Addresses are run-time addresses.
+    Kernel = 2,
+    /// A file that could not be read as ELF. Addresses are file offsets.
+    Unreadable = 3,
+}
+
+/// Where a process has a module's code.
+#[derive(Clone, PartialEq, Eq, Hash, Message)]
+pub struct Mapping {
+    #[prost(uint32, tag = "1")]
+    pub process: u32,
+    #[prost(uint32, tag = "2")]
+    pub module: u32,
+    #[prost(uint64, tag = "3")]
+    pub start: u64,
+    #[prost(uint64, tag = "4")]
+    pub end: u64,
+    #[prost(uint64, tag = "5")]
+    pub file_offset: u64,
+    /// A run-time address is the module's address plus this, wrapping.
+    #[prost(uint64, tag = "6")]
+    pub bias: u64,
+}
+
+/// A frame, called by the frame `parent`. A stack is its innermost node.
+#[derive(Clone, Copy, PartialEq, Message)]
+pub struct Node {
+    #[prost(uint32, tag = "1")]
+    pub id: u32,
+    #[prost(uint32, tag = "2")]
+    pub parent: u32,
+    #[prost(uint32, tag = "3")]
+    pub module: u32,
+    /// Inside the instruction that was executing: the pc, or a return address less one.
+    #[prost(uint64, tag = "4")]
+    pub address: u64,
+}
+
+/// What a thread was doing at the innermost end of its stack.
+#[derive(Clone, PartialEq, Eq, Hash, Message)]
+pub struct Activity {
+    #[prost(uint32, tag = "1")]
+    pub id: u32,
+    #[prost(enumeration = "State", tag = "2")]
+    pub state: i32,
+    /// The system call that it waits in; empty outside one.
+    #[prost(string, tag = "3")]
+    pub call: String,
+    /// What it waits on, such as `pipe:[4711]` or `child 1234`; empty if unknown.
+    #[prost(string, tag = "4")]
+    pub target: String,
+    #[prost(message, optional, tag = "5")]
+    pub lock: Option<Lock>,
+}
+
+/// A thread's scheduling state.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Enumeration)]
+#[repr(i32)]
+pub enum State {
+    /// On a CPU, or waiting for one.
+    Running = 0,
+    Blocked = 1,
+    DiskWait = 2,
+    Stopped = 3,
+    /// Running in the kernel, where the perf engine may not sample. It has no stack.
+    Kernel = 4,
+}
+
+/// The futex word that a thread waits on.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Message)]
+pub struct Lock {
+    /// The run-time address.
+    #[prost(uint64, tag = "1")]
+    pub address: u64,
+    /// The module whose data holds it, if it is a global.
+    #[prost(uint32, tag = "2")]
+    pub module: u32,
+    #[prost(uint64, tag = "3")]
+    pub module_address: u64,
+    /// The thread that holds it, if the memory there is laid out like a held pthread mutex.
+    /// Certain only if the waiter's stack also shows a call that locks a pthread mutex.
+    #[prost(uint32, tag = "4")]
+    pub owner: u32,
+}
+
+/// From `tick` until its next sample, a pause or its end, the thread has this stack.
+/// A later sample with the same tick replaces this one.
+#[derive(Clone, Copy, PartialEq, Message)]
+pub struct Sample {
+    #[prost(uint32, tag = "1")]
+    pub thread: u32,
+    #[prost(uint32, tag = "2")]
+    pub tick: Tick,
+    #[prost(uint32, tag = "3")]
+    pub node: u32,
+    /// A [`StackEnd`]. A value from a later release reads as `StackEnd::Other`.
+    #[prost(int32, tag = "4")]
+    pub end: i32,
+    /// 0 means that the thread is not sampled from here on, as when a mode excludes it.
+    #[prost(uint32, tag = "5")]
+    pub activity: u32,
+}
+
+/// Why a stack has no further frame.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Enumeration)]
+#[repr(i32)]
+pub enum StackEnd {
+    Root = 0,
+    Truncated = 1,
+    NoUnwindInfo = 2,
+    BadUnwindInfo = 3,
+    UnknownRegister = 4,
+    UnreadableStack = 5,
+    StackNotCopied = 6,
+    BadReturnAddress = 7,
+    UnknownCode = 8,
+    Loop = 9,
+    DidNotStop = 10,
+    Unsupported = 11,
+    NotSampled = 12,
+    Dropped = 13,
+    Damaged = 14,
+    Other = 15,
+}
+
+impl StackEnd {
+    /// The reason that follows "unwind error: ", if this is an error.
+    pub fn error(self) -> Option<&'static str> {
+        Some(match self {
+            Self::Root | Self::Truncated => return None,
+            Self::NoUnwindInfo => "no unwind info",
+            Self::BadUnwindInfo => "bad unwind info",
+            Self::UnknownRegister => "register unknown without a stop",
+            Self::UnreadableStack => "stack not readable",
+            Self::StackNotCopied => "stack outran the copy",
+            Self::BadReturnAddress => "bad return address",
+            Self::UnknownCode => "pc in no mapping",
+            Self::Loop => "stack loops",
+            Self::DidNotStop => "thread did not stop",
+            Self::Unsupported => "32-bit process",
+            Self::NotSampled => "not sampled",
+            Self::Dropped => "sample dropped",
+            Self::Damaged => "capture damaged",
+            Self::Other => "unknown reason",
+        })
+    }
+
+    /// The outermost frame that marks this end.
+    pub fn marker(self) -> Option<String> {
+        match self.error() {
+            Some(reason) => Some(format!("[unwind error: {reason}]")),
+            None => (self == Self::Truncated).then(|| "[truncated]".to_owned()),
+        }
+    }
+}
+
+/// A new value of one of a process's counters.
+#[derive(Clone, Copy, PartialEq, Message)]
+pub struct Counter {
+    #[prost(uint32, tag = "1")]
+    pub process: u32,
+    #[prost(uint64, tag = "2")]
+    pub time_ns: u64,
+    #[prost(enumeration = "CounterKind", tag = "3")]
+    pub kind: i32,
+    #[prost(uint64, tag = "4")]
+    pub value: u64,
+}
+
+/// Resident memory and threads are levels; the others are totals since the process began.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Enumeration)]
+#[repr(i32)]
+pub enum CounterKind {
+    CpuNs = 0,
+    ResidentBytes = 1,
+    PageFaults = 2,
+    BytesRead = 3,
+    BytesWritten = 4,
+    Threads = 5,
+}
+
+/// A named instant or interval.
+#[derive(Clone, PartialEq, Message)]
+pub struct Mark {
+    /// 0 for a mark that belongs to the whole job.
+    #[prost(uint32, tag = "1")]
+    pub process: u32,
+    #[prost(uint64, tag = "2")]
+    pub start_ns: u64,
+    /// Equal to `start_ns` for an instant.
+    #[prost(uint64, tag = "3")]
+    pub end_ns: u64,
+    /// `fork`, `exec`, `exit`, `paused`, or the program's own text.
+    #[prost(string, tag = "4")]
+    pub name: String,
+}
+
+/// What sampling has cost and lost since the capture began.
+#[derive(Clone, PartialEq, Message)]
+pub struct Costs {
+    #[prost(uint64, tag = "1")]
+    pub ticks: u64,
+    /// Periods that passed without a tick. The next tick's samples stand for them.
+    #[prost(uint64, tag = "2")]
+    pub missed_ticks: u64,
+    #[prost(uint64, tag = "3")]
+    pub stops: u64,
+    #[prost(uint64, tag = "4")]
+    pub pause_median_ns: u64,
+    #[prost(uint64, tag = "5")]
+    pub pause_p99_ns: u64,
+    #[prost(uint64, tag = "6")]
+    pub pause_longest_ns: u64,
+    /// Snapshots whose stack was dropped because the recorder was behind.
+    #[prost(uint64, tag = "7")]
+    pub dropped_stacks: u64,
+    /// System calls that a stop is known to have cut short.
+    #[prost(uint64, tag = "8")]
+    pub cut_transfers: u64,
+    #[prost(uint64, tag = "9")]
+    pub unreadable_marks: u64,
+    #[prost(uint64, tag = "10")]
+    pub sampler_cpu_ns: u64,
+    #[prost(message, repeated, tag = "11")]
+    pub rings: Vec<RingCosts>,
+}
+
+/// The losses of one CPU's perf ring.
+#[derive(Clone, Copy, PartialEq, Message)]
+pub struct RingCosts {
+    #[prost(uint32, tag = "1")]
+    pub cpu: u32,
+    #[prost(uint64, tag = "2")]
+    pub lost_records: u64,
+    #[prost(uint64, tag = "3")]
+    pub throttles: u64,
+    #[prost(uint64, tag = "4")]
+    pub peak_bytes: u64,
+    #[prost(uint64, tag = "5")]
+    pub size_bytes: u64,
+}
+
+/// What is at one address of a module: code, or the variable that is a [`Lock`].
+#[derive(Clone, PartialEq, Message)]
+pub struct Name {
+    #[prost(uint32, tag = "1")]
+    pub module: u32,
+    #[prost(uint64, tag = "2")]
+    pub address: u64,
+    /// The machine function, then each function inlined into the one before. Never empty.
+    #[prost(message, repeated, tag = "3")]
+    pub symbols: Vec<Symbol>,
+    /// No name was found: the one symbol is a stand-in such as `libz.so.1+0x3a40`.
+    #[prost(bool, tag = "4")]
+    pub nameless: bool,
+}
+
+/// A function, and the place in it that was executing.
+#[derive(Clone, PartialEq, Eq, Hash, Message)]
+pub struct Symbol {
+    /// Demangled and short.
+    #[prost(string, tag = "1")]
+    pub name: String,
+    /// Empty if unknown.
+    #[prost(string, tag = "2")]
+    pub file: String,
+    /// 0 if unknown.
+    #[prost(uint32, tag = "3")]
+    pub line: u32,
+}

@@ -1,0 +1,90 @@
+//! A capture in memory.
+
+use rustc_hash::FxHashMap;
+
+use super::Tick;
+use super::record::{
+    Activity, Costs, Counter, Header, Mapping, Mark, Module, Name, Node, Process, StackEnd, Thread,
+};
+
+/// Everything that a capture says.
+///
+/// Every id is an index into its table and is in range. Entry 0 of each table is a placeholder
+/// that stands for "none". A node's parent comes before it. `header.period_ns` is not 0, and
+/// `ticks` times it does not overflow. Text is safe to print, except for a module's path.
+#[derive(Clone, Debug)]
+pub struct Recording {
+    pub header: Header,
+    /// The length of the recording, pauses included.
+    pub ticks: Tick,
+    /// Each as it was last defined.
+    pub processes: Vec<Process>,
+    /// Each as it was last defined.
+    pub threads: Vec<Thread>,
+    pub thread_names: Vec<String>,
+    pub modules: Vec<Module>,
+    pub mappings: Vec<Mapping>,
+    pub nodes: Vec<Node>,
+    pub activities: Vec<Activity>,
+    /// In the order in which they ended. One thread's spans are in time order and don't overlap.
+    pub spans: Vec<Span>,
+    pub counters: Vec<Counter>,
+    pub marks: Vec<Mark>,
+    pub warnings: Vec<String>,
+    pub costs: Costs,
+    /// By module and address. An address that is absent has not been symbolized.
+    pub names: FxHashMap<(u32, u64), Name>,
+}
+
+/// A stretch of time for which one thread had one stack.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Span {
+    pub thread: u32,
+    /// The thread's name at the time, in `thread_names`.
+    pub thread_name: u32,
+    pub start: Tick,
+    /// Never 0.
+    pub periods: u32,
+    /// The innermost frame; 0 if no frame was recovered.
+    pub node: u32,
+    /// Never 0.
+    pub activity: u32,
+    pub end: StackEnd,
+}
+
+impl Recording {
+    /// A recording in which nothing has happened yet.
+    pub fn new(header: Header) -> Self {
+        Self {
+            header,
+            ticks: 0,
+            processes: vec![Process::default()],
+            threads: vec![Thread::default()],
+            thread_names: vec![String::new()],
+            modules: vec![Module::default()],
+            mappings: Vec::new(),
+            nodes: vec![Node::default()],
+            activities: vec![Activity::default()],
+            spans: Vec::new(),
+            counters: Vec::new(),
+            marks: Vec::new(),
+            warnings: Vec::new(),
+            costs: Costs::default(),
+            names: FxHashMap::default(),
+        }
+    }
+
+    /// The frames of the stack that ends in `node`, innermost first.
+    pub fn frames(&self, node: u32) -> impl Iterator<Item = &Node> {
+        let find = |id: u32| self.nodes.get(id as usize).filter(|_| id != 0);
+        std::iter::successors(find(node), move |node| find(node.parent))
+    }
+}
+
+impl Module {
+    /// The last part of the path, safe to print.
+    pub fn file_name(&self) -> String {
+        let name = self.path.rsplit(|&byte| byte == b'/').next();
+        super::text::printable_bytes(name.unwrap_or_default())
+    }
+}

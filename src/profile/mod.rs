@@ -1,0 +1,1 @@
+//! Filters, groups and adds up samples.
