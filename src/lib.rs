@@ -5,3 +5,5 @@ mod export;
 mod model;
 mod profile;
 mod symbolize;
+#[cfg(test)]
+mod testing;

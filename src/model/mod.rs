@@ -1,7 +1,9 @@
 //! The data that passes between stages. No I/O.
 
+pub mod observation;
 pub mod record;
 pub mod recording;
+pub mod registers;
 pub mod text;
 
 /// A process or thread id, as the sampler's pid namespace sees it.

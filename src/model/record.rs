@@ -240,7 +240,6 @@ pub struct Sample {
     /// A [`StackEnd`]. A value from a later release reads as `StackEnd::Other`.
     #[prost(int32, tag = "4")]
     pub end: i32,
-    /// 0 means that the thread is not sampled from here on, as when a mode excludes it.
     #[prost(uint32, tag = "5")]
     pub activity: u32,
 }
@@ -265,6 +264,7 @@ pub enum StackEnd {
     Dropped = 13,
     Damaged = 14,
     Other = 15,
+    Spared = 16,
 }
 
 impl StackEnd {
@@ -286,6 +286,7 @@ impl StackEnd {
             Self::Dropped => "sample dropped",
             Self::Damaged => "capture damaged",
             Self::Other => "unknown reason",
+            Self::Spared => "spared a stop",
         })
     }
 

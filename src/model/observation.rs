@@ -1,0 +1,200 @@
+//! What an engine tells the recorder, and the little that the recorder asks in return.
+
+use std::ops::Range;
+
+use super::record::{Costs, CounterKind, Mark, StackEnd, State};
+use super::registers::Registers;
+use super::{Pid, Tick};
+
+/// One thing seen. Times count from the start of the session.
+#[derive(Debug)]
+pub enum Observation {
+    /// With a pid that is already known, this is an exec, and the earlier threads have ended.
+    ProcessStarted {
+        pid: Pid,
+        parent: Pid,
+        name: String,
+        origin: Origin,
+        time_ns: u64,
+    },
+    ProcessEnded {
+        pid: Pid,
+        time_ns: u64,
+    },
+    ThreadStarted {
+        pid: Pid,
+        tid: Pid,
+        name: String,
+        tick: Tick,
+    },
+    ThreadRenamed {
+        tid: Pid,
+        name: String,
+    },
+    /// The thread has had a CPU, for the first time since the session or the interval began.
+    ThreadRan {
+        tid: Pid,
+    },
+    ThreadEnded {
+        tid: Pid,
+        tick: Tick,
+    },
+    /// All the executable mappings of a process, in address order, as one of its threads sees them.
+    Maps {
+        pid: Pid,
+        tid: Pid,
+        regions: Vec<Region>,
+    },
+    Snapshot(Snapshot),
+    /// Every period before this tick has been sampled.
+    Progress(Tick),
+    Paused(Tick),
+    /// One capture ends and the next begins at this tick.
+    Interval(Tick),
+    Counter {
+        pid: Pid,
+        time_ns: u64,
+        kind: CounterKind,
+        value: u64,
+    },
+    Mark(Mark),
+    UnreadableMark,
+    Warning(String),
+    Costs(Box<Costs>),
+}
+
+/// How a process came to be seen.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Origin {
+    Found,
+    Fork,
+    Exec,
+}
+
+/// A mapping.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Region {
+    pub range: Range<u64>,
+    pub file_offset: u64,
+    pub device: (u32, u32),
+    /// 0 for anonymous memory.
+    pub inode: u64,
+    pub path: Vec<u8>,
+}
+
+/// A thread at one moment. It stands for every period from `since` until the next snapshot, and
+/// replaces an earlier one with the same `since`.
+#[derive(Debug)]
+pub struct Snapshot {
+    pub tid: Pid,
+    pub since: Tick,
+    pub wait: Wait,
+    pub stack: Stack,
+}
+
+/// A thread's state, and what it waits for.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Wait {
+    pub state: State,
+    pub call: String,
+    pub target: String,
+    /// The address of a futex word.
+    pub futex: Option<u64>,
+    /// The thread that holds it, if it looks like a pthread mutex.
+    pub owner: Option<Pid>,
+}
+
+impl Wait {
+    /// A state with no call.
+    pub fn plain(state: State) -> Self {
+        Self {
+            state,
+            call: String::new(),
+            target: String::new(),
+            futex: None,
+            owner: None,
+        }
+    }
+}
+
+/// The stack of a [`Snapshot`].
+#[derive(Debug)]
+pub enum Stack {
+    Copied(Box<StackCopy>),
+    /// As in the thread's previous snapshot.
+    Unchanged,
+    Missing(StackEnd),
+}
+
+/// What an unwinder needs.
+#[derive(Clone, Debug)]
+pub struct StackCopy {
+    pub registers: Registers,
+    /// Stretches of memory, each with its address.
+    pub pieces: Vec<(u64, Vec<u8>)>,
+    /// Return addresses inside the kernel, innermost first.
+    pub kernel_frames: Vec<u64>,
+}
+
+impl StackCopy {
+    pub fn new(registers: Registers, pieces: Vec<(u64, Vec<u8>)>) -> Self {
+        Self {
+            registers,
+            pieces,
+            kernel_frames: Vec::new(),
+        }
+    }
+
+    pub fn size(&self) -> usize {
+        self.pieces.iter().map(|(_, bytes)| bytes.len()).sum()
+    }
+}
+
+/// The word at `address` of a piece of memory that begins at `start`.
+pub fn word_in((start, bytes): &(u64, Vec<u8>), address: u64) -> Option<u64> {
+    let rest = bytes.get(address.checked_sub(*start)? as usize..)?;
+    rest.first_chunk().copied().map(u64::from_le_bytes)
+}
+
+/// Asks the engine to take a snapshot again, because its stack was not whole.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Retake {
+    pub tid: Pid,
+    pub since: Tick,
+    pub need: Need,
+}
+
+/// What a snapshot lacked.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Need {
+    /// A register that only a stop gives.
+    Registers,
+    /// Memory that only a walk finds, such as another stack.
+    Memory,
+    /// A mapping newer than the last ones seen.
+    Maps,
+}
+
+/// Lets an engine find out which memory a stack occupies without knowing how to unwind.
+pub trait Scout: Send {
+    /// Walks with the tables that are already loaded, so that `memory` sees every word needed.
+    fn walk(&mut self, pid: Pid, registers: &Registers, memory: &mut dyn Memory) -> Scouted;
+}
+
+/// The outcome of [`Scout::walk`].
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Scouted {
+    /// The walk went straight up one stack, to a root at this sp.
+    Top(u64),
+    Done,
+    /// A table or a mapping was not ready.
+    NotReady,
+}
+
+/// A target's memory, as an unwinder reads it.
+pub trait Memory {
+    /// A word of the stack, or the reason why it can't be had.
+    fn word(&mut self, address: u64) -> Result<u64, StackEnd>;
+    /// Up to `length` bytes of code from the live process.
+    fn code(&mut self, address: u64, length: usize) -> Vec<u8>;
+}
