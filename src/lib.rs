@@ -2,6 +2,7 @@
 
 mod binary;
 mod export;
+mod http;
 mod model;
 mod profile;
 mod symbolize;

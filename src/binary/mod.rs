@@ -1,14 +1,17 @@
 //! ELF files, each opened once and shared by every process that maps it.
 
+pub mod bytes;
 mod call_frames;
 mod compression;
 mod elf;
 mod go;
 mod root;
 mod source;
+mod symbols;
 
 pub use call_frames::{CallFrames, Description};
 pub use elf::Binary;
 pub use go::GoTable;
 pub use root::Root;
 pub use source::Source;
+pub use symbols::{RawSymbols, relocations};

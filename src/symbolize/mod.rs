@@ -1,1 +1,155 @@
-//! Names, lines and inlined frames for the addresses of a recording.
+//! Gives each recorded address its function, line and inlined frames.
+
+mod advice;
+mod demangle;
+mod elf;
+mod shorten;
+mod symbol_table;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+
+use rustc_hash::FxHashMap;
+
+use crate::binary::Source;
+use crate::model::record::{Module, ModuleKind, Name, Symbol};
+use crate::model::recording::Recording;
+
+pub use advice::advice;
+
+/// Where to look for debug files, beyond the usual places.
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    pub debug_dirs: Vec<PathBuf>,
+    /// Whether to ask the servers in `DEBUGINFOD_URLS`.
+    pub debuginfod: bool,
+}
+
+/// Names recordings, and keeps what it has parsed for the next one.
+pub struct Symbolizer {
+    options: Options,
+}
+
+/// The addresses of one module that need names.
+#[derive(Default)]
+struct Wanted {
+    code: BTreeSet<u64>,
+    variables: BTreeSet<u64>,
+}
+
+/// What was found at an address.
+#[derive(Debug, PartialEq)]
+enum Answer {
+    /// The machine function, then each function inlined into the one before.
+    Named(Vec<Symbol>),
+    /// No name, but the function starts here.
+    Nameless { start: u64 },
+}
+
+impl Symbolizer {
+    pub fn new(options: Options) -> Self {
+        Self { options }
+    }
+
+    /// Fills in `recording.names`, and returns warnings. `sources` is keyed by module id.
+    pub fn name(
+        &mut self,
+        recording: &mut Recording,
+        sources: &FxHashMap<u32, Source>,
+        progress: &mut dyn FnMut(&str),
+    ) -> Vec<String> {
+        for (id, wanted) in self.wanted(recording, sources) {
+            let module = &recording.modules[id as usize];
+            progress(&format!("naming {}", module.file_name()));
+            let mut answers = FxHashMap::default();
+            if let Some(Source::Elf { binary, .. }) = sources.get(&id) {
+                let names = elf::ElfNames::new(binary.clone());
+                answers.extend(wanted.variables.iter().map(|&at| (at, names.variable(at))));
+                answers.extend(wanted.code.iter().map(|&at| (at, names.code(at))));
+            }
+            for &address in wanted.code.union(&wanted.variables) {
+                let name = to_name(id, module, address, answers.remove(&address));
+                let known = recording.names.get(&(id, address));
+                if known.is_none_or(|known| detail(&name) > detail(known)) {
+                    recording.names.insert((id, address), name);
+                }
+            }
+        }
+        Vec::new()
+    }
+
+    /// What has no name yet, or might get a better one.
+    fn wanted(
+        &self,
+        recording: &Recording,
+        sources: &FxHashMap<u32, Source>,
+    ) -> BTreeMap<u32, Wanted> {
+        let looks_further = self.options.debuginfod || !self.options.debug_dirs.is_empty();
+        let is_wanted = |module: u32, address: u64| {
+            let is_elf = recording.modules[module as usize].kind() == ModuleKind::Elf;
+            match recording.names.get(&(module, address)).map(detail) {
+                None => true,
+                Some(Detail::Nothing) if sources.contains_key(&module) => true,
+                Some(Detail::Nothing | Detail::Function) => looks_further && is_elf,
+                Some(Detail::Line) => false,
+            }
+        };
+        let mut wanted = BTreeMap::<u32, Wanted>::new();
+        for node in recording.nodes.iter().skip(1) {
+            if is_wanted(node.module, node.address) {
+                let code = &mut wanted.entry(node.module).or_default().code;
+                code.insert(node.address);
+            }
+        }
+        for lock in recording.activities.iter().filter_map(|a| a.lock) {
+            if lock.module != 0 && is_wanted(lock.module, lock.module_address) {
+                let variables = &mut wanted.entry(lock.module).or_default().variables;
+                variables.insert(lock.module_address);
+            }
+        }
+        wanted
+    }
+}
+
+/// How much a name says. A name is only ever replaced by one that says more.
+#[derive(PartialEq, PartialOrd)]
+enum Detail {
+    Nothing,
+    Function,
+    Line,
+}
+
+fn detail(name: &Name) -> Detail {
+    match name.symbols.iter().any(|symbol| symbol.line != 0) {
+        _ if name.nameless => Detail::Nothing,
+        false => Detail::Function,
+        true => Detail::Line,
+    }
+}
+
+fn to_name(id: u32, module: &Module, address: u64, answer: Option<Answer>) -> Name {
+    let stand_in = |start: u64| match module.kind() {
+        _ if id == 0 => "[unknown]".to_owned(),
+        ModuleKind::Jit => "[jit]".to_owned(),
+        ModuleKind::Kernel => "[kernel]".to_owned(),
+        ModuleKind::Elf | ModuleKind::Unreadable => format!("{}+{start:#x}", module.file_name()),
+    };
+    let (symbols, nameless) = match answer.unwrap_or(Answer::Nameless { start: address }) {
+        Answer::Named(symbols) => (symbols, false),
+        Answer::Nameless { start } => (vec![bare(stand_in(start))], true),
+    };
+    Name {
+        module: id,
+        address,
+        symbols,
+        nameless,
+    }
+}
+
+/// A symbol with no place in the source.
+fn bare(name: String) -> Symbol {
+    Symbol {
+        name,
+        ..Symbol::default()
+    }
+}

@@ -1,0 +1,114 @@
+//! Says where many samples lack names, and how to get them.
+
+use rustc_hash::FxHashMap;
+
+use crate::model::record::{Module, ModuleKind};
+use crate::model::recording::Recording;
+
+/// Less of the time than this is not worth a warning.
+const NOTABLE_PERCENT: u64 = 10;
+const MOST_LINES: usize = 3;
+
+const NODE: &str = "run node with --perf-basic-prof --interpreted-frames-native-stack";
+const JAVA: &str = "run java with -XX:+PreserveFramePointer -XX:+UnlockDiagnosticVMOptions \
+                    -XX:+DumpPerfMapAtExit, or `jcmd PID Compiler.perfmap` before the end";
+const PYTHON: &str = "run python with -X perf";
+const DOTNET: &str = "set DOTNET_PerfMapEnabled=1";
+const OTHER_RUNTIME: &str = "have the runtime write /tmp/perf-PID.map";
+
+/// One line for each module that lacks names for a large share of the samples.
+pub fn advice(recording: &Recording) -> Vec<String> {
+    let total: u64 = recording.spans.iter().map(|s| u64::from(s.periods)).sum();
+    let mut by_cause = FxHashMap::<_, u64>::default();
+    for (module, periods) in nameless_periods(recording) {
+        *by_cause.entry(cause(recording, module)).or_default() += periods;
+    }
+    let mut shares: Vec<_> = (by_cause.into_iter())
+        .map(|(cause, periods)| ((periods * 100 / total.max(1)).min(100), cause))
+        .filter(|&(percent, _)| percent >= NOTABLE_PERCENT)
+        .collect();
+    shares.sort_unstable_by(|a, b| b.cmp(a));
+    let lines = shares.into_iter().take(MOST_LINES);
+    lines
+        .map(|(percent, (place, remedy))| {
+            format!("{percent}% of samples have functions with no name in {place}; {remedy}")
+        })
+        .collect()
+}
+
+/// For each module, the time of the stacks in which it lacks a name that matters.
+fn nameless_periods(recording: &Recording) -> impl Iterator<Item = (&Module, u64)> {
+    let mut by_stack = FxHashMap::<u32, u64>::default();
+    for span in &recording.spans {
+        *by_stack.entry(span.node).or_default() += u64::from(span.periods);
+    }
+    let mut periods = vec![0; recording.modules.len()];
+    let mut counted_for = vec![0; recording.modules.len()];
+    for (stack, weight) in by_stack {
+        let frames: Vec<_> = recording.frames(stack).collect();
+        for (depth, node) in frames.iter().enumerate() {
+            let name = recording.names.get(&(node.module, node.address));
+            let module = node.module as usize;
+            // Every stack starts with a stripped libc's private functions, which nobody misses.
+            let is_start_up = depth > 0 && frames.len() - depth <= 3;
+            let matters = !(is_start_up && is_libc(&recording.modules[module]));
+            if matters && name.is_some_and(|name| name.nameless) && counted_for[module] != stack {
+                counted_for[module] = stack;
+                periods[module] += weight;
+            }
+        }
+    }
+    // Nobody can install names for the vdso, or for code in no module.
+    let modules = recording.modules.iter().zip(periods).skip(1);
+    modules.filter(|(module, periods)| *periods > 0 && module.path != b"[vdso]")
+}
+
+fn is_libc(module: &Module) -> bool {
+    let name = module.path.rsplit(|&byte| byte == b'/').next();
+    let starts: [&[u8]; 4] = [b"libc.so", b"libc-", b"libpthread", b"ld-musl"];
+    name.is_some_and(|name| starts.iter().any(|start| name.starts_with(start)))
+}
+
+/// Where the names are missing, and the remedy.
+fn cause(recording: &Recording, module: &Module) -> (String, &'static str) {
+    match module.kind() {
+        ModuleKind::Jit => ("JIT code".into(), runtime_remedy(recording, module)),
+        ModuleKind::Kernel => (
+            "the kernel".into(),
+            "record as a user who can read the addresses in /proc/kallsyms",
+        ),
+        ModuleKind::Unreadable => (
+            module.file_name(),
+            "it must be a 64-bit ELF file that you may read",
+        ),
+        ModuleKind::Elf if module.build_id.is_empty() => (
+            module.file_name(),
+            "build it without stripping, or give its debug file with --debug-dir",
+        ),
+        ModuleKind::Elf => (
+            module.file_name(),
+            "install its debug symbols, or use --debug-dir or --debuginfod",
+        ),
+    }
+}
+
+/// Knows a runtime by its process's name, or by a file that the process maps.
+fn runtime_remedy(recording: &Recording, jit: &Module) -> &'static str {
+    let mappings = || recording.mappings.iter();
+    let Some(owner) = mappings().find(|mapping| mapping.module == jit.id) else {
+        return OTHER_RUNTIME;
+    };
+    let process = recording.processes[owner.process as usize].name.clone();
+    let files = mappings()
+        .filter(|mapping| mapping.process == owner.process)
+        .map(|mapping| recording.modules[mapping.module as usize].file_name());
+    let remedy = |name: String| match name.split(|c: char| !c.is_ascii_alphabetic()).next()? {
+        "node" | "nodejs" | "libnode" => Some(NODE),
+        "java" | "libjvm" => Some(JAVA),
+        "python" | "libpython" => Some(PYTHON),
+        "dotnet" | "libcoreclr" => Some(DOTNET),
+        _ => None,
+    };
+    let mut names = std::iter::once(process).chain(files);
+    names.find_map(remedy).unwrap_or(OTHER_RUNTIME)
+}

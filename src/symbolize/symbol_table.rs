@@ -1,0 +1,129 @@
+//! A file's symbols, searchable by address.
+
+use std::ops::Range;
+
+use object::LittleEndian as LE;
+use object::elf;
+
+use crate::binary::RawSymbols;
+
+/// How far back to look for a symbol that encloses smaller ones, such as labels in assembly.
+const NESTED_SYMBOLS: usize = 32;
+
+/// The symbols of any number of tables that describe one file.
+pub struct SymbolTable {
+    tables: Vec<RawSymbols>,
+    /// Sorted by address.
+    entries: Vec<Entry>,
+}
+
+#[derive(Clone, Copy)]
+struct Entry {
+    address: u64,
+    size: u64,
+    table: u32,
+    index: u32,
+}
+
+/// A symbol under the best of its names.
+#[derive(Clone, Copy)]
+pub struct Found<'a> {
+    /// As in the file, but without a version.
+    pub name: &'a [u8],
+    pub address: u64,
+    pub size: u64,
+}
+
+impl SymbolTable {
+    pub fn new(tables: Vec<RawSymbols>) -> Self {
+        let mut entries = Vec::new();
+        for (table, symbols) in (0..).zip(&tables) {
+            for (index, symbol) in (0..).zip(&symbols.entries) {
+                let kind = symbol.st_type();
+                let has_address = [elf::STT_FUNC, elf::STT_GNU_IFUNC, elf::STT_OBJECT]
+                    .contains(&kind)
+                    || kind == elf::STT_NOTYPE && is_label(symbols.name(symbol));
+                let is_defined = ![elf::SHN_UNDEF, elf::SHN_ABS].contains(&symbol.st_shndx.get(LE));
+                if has_address && is_defined && symbol.st_name.get(LE) != 0 {
+                    entries.push(Entry {
+                        address: symbol.st_value.get(LE),
+                        size: symbol.st_size.get(LE),
+                        table,
+                        index,
+                    });
+                }
+            }
+        }
+        entries.sort_unstable_by_key(|entry| entry.address);
+        Self { tables, entries }
+    }
+
+    /// The innermost symbol whose size covers `address`.
+    pub fn covering(&self, address: u64) -> Option<Found<'_>> {
+        let covers = |entry: &Entry| address - entry.address < entry.size;
+        let mut nearest = self.up_to(address).iter().rev().take(NESTED_SYMBOLS);
+        self.best_alias(nearest.find(|entry| covers(entry))?.address, covers)
+    }
+
+    /// The last symbol before `address`, if it states no size.
+    pub fn sizeless_before(&self, address: u64) -> Option<Found<'_>> {
+        let start = self.up_to(address).last()?.address;
+        let all_sizeless = self.at(start).iter().all(|entry| entry.size == 0);
+        self.best_alias(start, |_| all_sizeless)
+    }
+
+    /// For an address that no symbol covers: the stretch between the symbols around it.
+    pub fn gap(&self, address: u64) -> Range<u64> {
+        let before = self.up_to(address);
+        let ends = before.iter().rev().take(NESTED_SYMBOLS);
+        let ends = ends.map(|entry| entry.address.saturating_add(entry.size));
+        let next = self.entries.get(before.len());
+        ends.max().unwrap_or(0).min(address)..next.map_or(u64::MAX, |entry| entry.address)
+    }
+
+    /// The address of every symbol, aliases included.
+    pub fn addresses(&self) -> impl Iterator<Item = u64> {
+        self.entries.iter().map(|entry| entry.address)
+    }
+
+    /// Roughly how many bytes the table occupies.
+    pub fn weight(&self) -> usize {
+        let size = |table: &RawSymbols| table.strings.len() + size_of_val(&table.entries[..]);
+        self.tables.iter().map(size).sum::<usize>() + size_of_val(&self.entries[..])
+    }
+
+    fn up_to(&self, address: u64) -> &[Entry] {
+        &self.entries[..self.entries.partition_point(|e| e.address <= address)]
+    }
+
+    fn at(&self, address: u64) -> &[Entry] {
+        let entries = self.up_to(address);
+        &entries[entries.partition_point(|entry| entry.address < address)..]
+    }
+
+    /// Of `__GI___libc_read`, `__read` and `read`, people know the exported and plain one.
+    fn best_alias(&self, start: u64, fits: impl Fn(&Entry) -> bool) -> Option<Found<'_>> {
+        const MOST_ALIASES: usize = 256;
+        let aliases = self.at(start).iter().filter(|entry| fits(entry));
+        let ranked = aliases.take(MOST_ALIASES).filter_map(|entry| {
+            let table = &self.tables[entry.table as usize];
+            let symbol = &table.entries[entry.index as usize];
+            let name = table.name(symbol).split(|&byte| byte == b'@').next()?;
+            let is_local = symbol.st_bind() == elf::STB_LOCAL;
+            let is_label = symbol.st_type() == elf::STT_NOTYPE;
+            let underscores = name.iter().take_while(|&&byte| byte == b'_').count();
+            let rank = (is_label, is_local, underscores, name.len());
+            (!name.is_empty()).then_some((rank, name, entry.size))
+        });
+        ranked.min().map(|(_, name, size)| Found {
+            name,
+            address: start,
+            size,
+        })
+    }
+}
+
+/// Whether a symbol with no type was written by a person, not by an assembler or annobin.
+fn is_label(name: &[u8]) -> bool {
+    !matches!(name.first(), None | Some(b'$' | b'.'))
+}
