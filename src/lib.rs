@@ -5,6 +5,7 @@ mod export;
 mod http;
 mod model;
 mod profile;
+mod push;
 mod symbolize;
 #[cfg(test)]
 mod testing;

@@ -1,1 +1,122 @@
-//! Writes a profile in the formats that viewers read.
+//! Writes a profile in the formats that viewers read, one file per format.
+
+mod flame;
+mod folded;
+mod pprof;
+mod pprof_schema;
+mod svg;
+mod text;
+mod text_diff;
+mod wire;
+mod words;
+
+use std::io::{self, BufWriter, Write};
+use std::path::Path;
+
+use flate2::Compression;
+use flate2::write::GzEncoder;
+
+use crate::profile::Profile;
+
+pub use pprof::write_rows as write_pprof_rows;
+
+type WriteProfile = fn(&Profile, &mut dyn Write) -> io::Result<()>;
+type WriteDiff = fn(&Profile, &Profile, &mut dyn Write) -> io::Result<()>;
+
+/// A way to write a profile.
+#[derive(Clone, Copy, Debug)]
+pub struct Format {
+    pub name: &'static str,
+    /// Whether the profile must be built with `View::timeline`.
+    pub needs_timeline: bool,
+    /// The endings of the file names that choose it.
+    pub endings: &'static [&'static str],
+    always_gzip: bool,
+    write: WriteProfile,
+    write_diff: Option<WriteDiff>,
+}
+
+impl Format {
+    pub const ALL: &'static [Self] = &[svg::FORMAT, folded::FORMAT, text::FORMAT, pprof::FORMAT];
+
+    const fn new(
+        name: &'static str,
+        endings: &'static [&'static str],
+        write: WriteProfile,
+    ) -> Self {
+        Self {
+            name,
+            needs_timeline: false,
+            endings,
+            always_gzip: false,
+            write,
+            write_diff: None,
+        }
+    }
+
+    pub fn named(name: &str) -> Option<Self> {
+        Self::ALL.iter().copied().find(|format| format.name == name)
+    }
+
+    pub fn for_path(path: &Path) -> Option<Self> {
+        let name = path.file_name()?.as_encoded_bytes().to_ascii_lowercase();
+        let fits = |ending: &&str| name.ends_with(ending.as_bytes());
+        let mut formats = Self::ALL.iter().copied();
+        formats.find(|format| format.endings.iter().any(fits))
+    }
+
+    /// Every ending that [`Self::for_path`] knows.
+    pub fn endings() -> Vec<&'static str> {
+        let endings = Self::ALL.iter().flat_map(|format| format.endings);
+        endings.copied().collect()
+    }
+
+    /// Buffers its writes, and flushes `out` at the end.
+    pub fn write(&self, profile: &Profile, gzip: bool, out: &mut dyn Write) -> io::Result<()> {
+        if self.needs_timeline && !profile.view.timeline {
+            let problem = format!("{} needs a profile built with a timeline", self.name);
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, problem));
+        }
+        if !(gzip || self.always_gzip) {
+            return buffered(out, |out| (self.write)(profile, out));
+        }
+        let mut encoder = GzEncoder::new(out, Compression::fast());
+        buffered(&mut encoder, |out| (self.write)(profile, out))?;
+        encoder.finish()?.flush()
+    }
+
+    pub fn can_diff(&self) -> bool {
+        self.write_diff.is_some()
+    }
+
+    /// Compares shares of each profile's total, so that their lengths don't matter.
+    pub fn write_diff(
+        &self,
+        before: &Profile,
+        after: &Profile,
+        out: &mut dyn Write,
+    ) -> io::Result<()> {
+        let Some(write_diff) = self.write_diff else {
+            let problem = format!("{} cannot show a diff; use svg, text or folded", self.name);
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, problem));
+        };
+        buffered(out, |out| write_diff(before, after, out))
+    }
+}
+
+impl PartialEq for Format {
+    fn eq(&self, other: &Self) -> bool {
+        self.name == other.name
+    }
+}
+
+impl Eq for Format {}
+
+fn buffered(
+    out: &mut dyn Write,
+    write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+) -> io::Result<()> {
+    let mut out = BufWriter::with_capacity(1 << 16, out);
+    write(&mut out)?;
+    out.flush()
+}

@@ -1,0 +1,84 @@
+//! Tables of the largest changes between two profiles.
+
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+
+use super::text::NAME_WIDTH;
+use super::words::{extent, percent, shortened, title};
+use crate::profile::{FunctionTime, Profile, Tree, functions};
+
+const TABLE_ROWS: usize = 15;
+/// A smaller change, in points, would be printed as zero.
+const SMALLEST_CHANGE: f64 = 0.05;
+const FRAMES_SHOWN: usize = 5;
+
+/// Percentages of the total, before and after.
+type Shares = [f64; 2];
+
+pub fn write(before: &Profile, after: &Profile, out: &mut dyn Write) -> io::Result<()> {
+    for (side, profile) in [("Before:", before), ("After:", after)] {
+        writeln!(out, "{side:7} {}. {}", title(profile, 60), extent(profile))?;
+    }
+    let sides = [before, after].map(|profile| (functions(profile), profile.total()));
+    let shares_by = |time: fn(&FunctionTime) -> u64| {
+        let mut shares: BTreeMap<&str, Shares> = BTreeMap::new();
+        for (side, (functions, total)) in sides.iter().enumerate() {
+            for function in functions {
+                shares.entry(&function.name).or_default()[side] = percent(time(function), *total);
+            }
+        }
+        shares.into_iter().collect()
+    };
+    let name = |name| shortened(name, NAME_WIDTH).into_owned();
+    write_table("self time", shares_by(|it| it.self_periods), name, out)?;
+    write_table("total time", shares_by(|it| it.total_periods), name, out)?;
+
+    let mut tree = Tree::plain();
+    let sides = [before, after].map(|profile| (tree.add(profile), profile.total()));
+    let shares = |node| {
+        sides
+            .each_ref()
+            .map(|(times, total)| percent(times.at(node).own, *total))
+    };
+    let stacks = tree.nodes().map(|node| (node, shares(node))).collect();
+    write_table("stacks", stacks, |node| stack_name(&tree, node), out)
+}
+
+fn write_table<K>(
+    subject: &str,
+    mut rows: Vec<(K, Shares)>,
+    name: impl Fn(K) -> String,
+    out: &mut dyn Write,
+) -> io::Result<()> {
+    let size = |[old, new]: Shares| (new - old).abs();
+    rows.retain(|&(_, shares)| size(shares) >= SMALLEST_CHANGE);
+    rows.sort_by(|a, b| size(b.1).total_cmp(&size(a.1)));
+    writeln!(out, "\nLargest changes in {subject}")?;
+    match rows.is_empty() {
+        true => writeln!(out, "   none")?,
+        false => writeln!(out, " change  before   after")?,
+    }
+    for (key, [old, new]) in rows.into_iter().take(TABLE_ROWS) {
+        let note = match (old, new) {
+            (0.0, _) => " (new)",
+            (_, 0.0) => " (vanished)",
+            _ => "",
+        };
+        writeln!(
+            out,
+            "{:+7.1} {old:6.1}% {new:6.1}%  {}{note}",
+            new - old,
+            name(key)
+        )?;
+    }
+    Ok(())
+}
+
+fn stack_name(tree: &Tree, node: u32) -> String {
+    let path = std::iter::successors(Some(node), |&node| Some(tree.parent(node)));
+    let frames = path
+        .take_while(|&node| node != Tree::ROOT)
+        .take(FRAMES_SHOWN);
+    let names: Vec<_> = frames.map(|it| shortened(tree.name(it), 40)).collect();
+    names.join(" < ")
+}

@@ -1,0 +1,57 @@
+//! Numbers and names as people read them.
+
+use std::borrow::Cow;
+
+use crate::profile::{Mode, Profile};
+
+/// 0 if the whole is.
+pub fn percent(part: u64, whole: u64) -> f64 {
+    100.0 * part as f64 / whole.max(1) as f64
+}
+
+pub fn duration(nanoseconds: u64) -> String {
+    match nanoseconds as f64 / 1e9 {
+        seconds @ 100.0.. => format!("{seconds:.0} s"),
+        seconds @ 1.0.. => format!("{seconds:.2} s"),
+        seconds @ 0.01.. => format!("{:.0} ms", seconds * 1e3),
+        seconds => format!("{:.1} ms", seconds * 1e3),
+    }
+}
+
+pub fn counted(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// At most `width` characters, of which the last three are dots if some were cut.
+pub fn shortened(text: &str, width: usize) -> Cow<'_, str> {
+    if text.chars().nth(width).is_none() {
+        return text.into();
+    }
+    let kept = text.chars().take(width.saturating_sub(3));
+    kept.chain("...".chars()).collect()
+}
+
+/// The command, and for how long it was watched.
+pub fn title(profile: &Profile, width: usize) -> String {
+    let command = shortened(&profile.command, width);
+    match profile.timed {
+        true => format!("{command} ({})", duration(profile.duration_ns)),
+        false => command.into_owned(),
+    }
+}
+
+/// What is counted, and how much of it there is.
+pub fn extent(profile: &Profile) -> String {
+    let samples = counted(profile.total(), "sample");
+    if !profile.timed {
+        return samples;
+    }
+    let time = match profile.view.mode {
+        Mode::Wall => "Wall time",
+        Mode::Cpu => "Running time",
+        Mode::Blocked => "Waiting time",
+    };
+    let rate = 1e9 / profile.period_ns as f64;
+    let threads = counted(profile.thread_count as u64, "thread");
+    format!("{time} of {threads}: {samples} at {rate:.0} Hz")
+}

@@ -1,0 +1,117 @@
+//! Turns a recording's addresses into named stacks, each node and each address once.
+
+use rustc_hash::FxHashMap;
+
+use super::wait::{activity, marker};
+use super::{Frame, FrameKind, StackId, Stacks, View};
+use crate::model::record::{ModuleKind, Node, StackEnd, State, Symbol};
+use crate::model::recording::{Recording, Span};
+
+pub struct Resolver<'a> {
+    recording: &'a Recording,
+    /// Where the recording's modules begin among the profile's.
+    first_module: u32,
+    lines: bool,
+    no_inline: bool,
+    /// For each way in which stacks end, the stack of each node; `Stacks::EMPTY` until needed.
+    by_node: FxHashMap<StackEnd, Vec<StackId>>,
+    by_address: FxHashMap<(u32, u64), Box<[u32]>>,
+}
+
+impl<'a> Resolver<'a> {
+    pub fn new(recording: &'a Recording, first_module: u32, view: &View) -> Self {
+        Self {
+            recording,
+            first_module,
+            lines: view.lines,
+            no_inline: view.no_inline,
+            by_node: FxHashMap::default(),
+            by_address: FxHashMap::default(),
+        }
+    }
+
+    /// The span's whole stack, with the marker of its state.
+    pub fn stack(&mut self, stacks: &mut Stacks, span: &Span) -> StackId {
+        let activity = activity(self.recording, span);
+        let calls = match activity.state() {
+            State::Kernel => Stacks::EMPTY,
+            _ => self.calls(stacks, span),
+        };
+        match marker(activity) {
+            Some(marker) => stacks.push_marker(calls, &marker),
+            None if calls == Stacks::EMPTY => stacks.push_marker(calls, "[no stack]"),
+            None => calls,
+        }
+    }
+
+    /// The span's stack without the marker of its state.
+    pub fn calls(&mut self, stacks: &mut Stacks, span: &Span) -> StackId {
+        let nodes = &self.recording.nodes;
+        let mut known = self.by_node.remove(&span.end).unwrap_or_else(|| {
+            let mut known = vec![Stacks::EMPTY; nodes.len()];
+            if let Some(marker) = span.end.marker() {
+                known[0] = stacks.push_marker(Stacks::EMPTY, &marker);
+            }
+            known
+        });
+        let mut unknown = Vec::new();
+        let mut id = span.node as usize;
+        while id != 0 && known[id] == Stacks::EMPTY {
+            unknown.push(id);
+            id = nodes[id].parent as usize;
+        }
+        let mut stack = known[id];
+        for id in unknown.into_iter().rev() {
+            for &frame in self.frames_at(stacks, &nodes[id]) {
+                stack = stacks.push(stack, frame);
+            }
+            known[id] = stack;
+        }
+        self.by_node.insert(span.end, known);
+        stack
+    }
+
+    fn frames_at(&mut self, stacks: &mut Stacks, node: &Node) -> &[u32] {
+        let key = (node.module, node.address);
+        if !self.by_address.contains_key(&key) {
+            let frames = self.make_frames(stacks, node);
+            self.by_address.insert(key, frames);
+        }
+        &self.by_address[&key]
+    }
+
+    fn make_frames(&self, stacks: &mut Stacks, node: &Node) -> Box<[u32]> {
+        let module = &self.recording.modules[node.module as usize];
+        let kind = match module.kind() {
+            ModuleKind::Kernel => FrameKind::Kernel,
+            _ => FrameKind::User,
+        };
+        let symbols = match self.recording.names.get(&(node.module, node.address)) {
+            Some(name) if !name.symbols.is_empty() => name.symbols.as_slice(),
+            _ => &[Symbol {
+                name: match node.module {
+                    0 => format!("{:#x}", node.address),
+                    _ => format!("{}+{:#x}", module.file_name(), node.address),
+                },
+                ..Symbol::default()
+            }],
+        };
+        let shown = if self.no_inline { 1 } else { symbols.len() };
+        let frames = symbols[..shown].iter().enumerate().map(|(depth, symbol)| {
+            let mut frame = Frame {
+                file: stacks.intern(&symbol.file),
+                line: symbol.line,
+                inlined: depth > 0,
+                module: (node.module != 0).then_some(self.first_module + node.module),
+                address: node.address,
+                ..stacks.named(super::groups::or_unnamed(&symbol.name), kind)
+            };
+            if self.lines && symbol.line != 0 {
+                let file = symbol.file.rsplit('/').next().unwrap_or_default();
+                frame.label = stacks.intern(&format!("{} ({file}:{})", symbol.name, symbol.line));
+            }
+            stacks.add_frame(frame)
+        });
+        frames.collect()
+    }
+}

@@ -1,0 +1,125 @@
+//! A profile's frames and stacks, each stored once.
+
+use super::Interner;
+use super::trie::Trie;
+
+/// A stack, without the frames of its group.
+pub type StackId = u32;
+/// A string, by its place in [`Stacks::texts`]. 0 is the empty string.
+pub type TextId = u32;
+
+/// One function at one address, or a marker.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Frame {
+    pub kind: FrameKind,
+    pub function: TextId,
+    /// What a box says: the function, with its line if the view asks for lines.
+    pub label: TextId,
+    pub file: TextId,
+    pub line: u32,
+    /// Inlined into the frame before it, whose address it shares.
+    pub inlined: bool,
+    /// An index into the profile's modules.
+    pub module: Option<u32>,
+    /// In the module's own addresses.
+    pub address: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum FrameKind {
+    User,
+    Kernel,
+    /// Not code: a state, a lock, or the reason why a stack ends.
+    Marker,
+}
+
+pub struct Stacks {
+    pub texts: Interner<String>,
+    pub frames: Interner<Frame>,
+    trie: Trie,
+}
+
+impl Stacks {
+    pub const EMPTY: StackId = Trie::ROOT;
+
+    pub(super) fn new() -> Self {
+        Self {
+            texts: Interner::from_iter([String::new()]),
+            frames: Interner::default(),
+            trie: Trie::default(),
+        }
+    }
+
+    pub fn text(&self, id: TextId) -> &str {
+        &self.texts[id as usize]
+    }
+
+    pub fn frame(&self, id: u32) -> &Frame {
+        &self.frames[id as usize]
+    }
+
+    /// Ids run from 0 up to this, and a stack's callers have lower ids than it has.
+    pub fn count(&self) -> u32 {
+        self.trie.node_count() as u32
+    }
+
+    /// The stack of the callers, and the id of the innermost frame.
+    pub fn split(&self, stack: StackId) -> Option<(StackId, u32)> {
+        self.trie.edge(stack)
+    }
+
+    /// Innermost first.
+    pub fn frame_ids(&self, stack: StackId) -> impl Iterator<Item = u32> {
+        self.trie.keys(stack)
+    }
+
+    /// Innermost first.
+    pub fn frames_of(&self, stack: StackId) -> impl Iterator<Item = &Frame> {
+        self.frame_ids(stack).map(|id| self.frame(id))
+    }
+
+    pub(super) fn is_full(&self) -> bool {
+        self.trie.is_full()
+    }
+
+    pub(super) fn intern(&mut self, text: &str) -> TextId {
+        let known = self.texts.get_index_of(text);
+        known.unwrap_or_else(|| self.texts.insert_full(text.to_owned()).0) as TextId
+    }
+
+    /// A frame of which only the name is known.
+    pub(super) fn named(&mut self, name: &str, kind: FrameKind) -> Frame {
+        let name = self.intern(name);
+        Frame {
+            kind,
+            function: name,
+            label: name,
+            file: 0,
+            line: 0,
+            inlined: false,
+            module: None,
+            address: 0,
+        }
+    }
+
+    pub(super) fn add_frame(&mut self, frame: Frame) -> u32 {
+        self.frames.insert_full(frame).0 as u32
+    }
+
+    pub(super) fn push(&mut self, callers: StackId, frame: u32) -> StackId {
+        self.trie.child(callers, frame)
+    }
+
+    pub(super) fn push_marker(&mut self, callers: StackId, name: &str) -> StackId {
+        let frame = self.named(name, FrameKind::Marker);
+        let frame = self.add_frame(frame);
+        self.push(callers, frame)
+    }
+
+    /// `outer`, continued by the frames of `inner`.
+    pub(super) fn join(&mut self, outer: StackId, inner: StackId) -> StackId {
+        let frames: Vec<u32> = self.frame_ids(inner).collect();
+        let outermost_first = frames.into_iter().rev();
+        outermost_first.fold(outer, |stack, frame| self.push(stack, frame))
+    }
+}

@@ -1,0 +1,299 @@
+use std::io::Write;
+use std::time::Duration;
+
+use proptest::prelude::*;
+use regex::Regex;
+
+use super::sketch::{Sketch, export};
+use super::*;
+use crate::model::record::{Activity, StackEnd};
+use crate::testing::{for_all, for_all_damage};
+
+const LOCK: &str = "pthread_mutex_lock";
+
+fn folded(sketch: &Sketch, change: impl FnOnce(&mut View)) -> String {
+    let mut view = View::default();
+    change(&mut view);
+    sketch.text("folded", &view)
+}
+
+fn refolded(inputs: &[Input], view: &View) -> String {
+    String::from_utf8(export(inputs, "folded", view)).unwrap()
+}
+
+fn read(text: &[u8]) -> Input {
+    read_folded("in.folded", text).unwrap()
+}
+
+fn pattern(text: &str) -> Option<Regex> {
+    Regex::new(text).ok()
+}
+
+/// Runs for 3 periods and waits for 2, beside an idle thread.
+fn server() -> Sketch {
+    let mut sketch = Sketch::new();
+    let (main, pool) = (sketch.thread("app"), sketch.thread("pool"));
+    sketch.run(main, "main|work>add", 3);
+    sketch.wait(main, "main|read", 2, "read pipe:[7]");
+    sketch.wait(pool, "park", 5, "futex");
+    sketch.recording.threads[pool as usize].ran = false;
+    sketch
+}
+
+const WORK: &str = "app;main;work;add 3\n";
+const READ: &str = "app;main;read;[blocked: read] 2\n";
+const PARK: &str = "app;pool;park;[blocked: futex] 5\n";
+
+#[test]
+fn each_filter_keeps_its_stacks() {
+    let check = |change: fn(&mut View), lines: &[&str]| {
+        assert_eq!(folded(&server(), change), lines.concat());
+    };
+    check(|_| {}, &[READ, WORK, PARK]);
+    check(|view| view.mode = Mode::Cpu, &[WORK]);
+    check(|view| view.mode = Mode::Blocked, &[READ, PARK]);
+    check(|view| view.hide_idle = true, &[READ, WORK]);
+    check(|view| view.thread = pattern("^po"), &[PARK]);
+    check(|view| view.focus = pattern("^main$"), &[READ, WORK]);
+    check(|view| view.ignore = pattern("futex|add"), &[READ]);
+}
+
+#[test]
+fn a_time_window_cuts_spans() {
+    let shown = folded(&server(), |view| {
+        view.from = Some(Duration::from_millis(20));
+        view.to = Some(Duration::from_millis(40));
+    });
+    let counts: Vec<_> = shown
+        .lines()
+        .filter_map(|it| it.rsplit(' ').next())
+        .collect();
+    assert_eq!(counts, ["1", "1", "2"]);
+}
+
+#[test]
+fn frames_follow_the_view() {
+    let check = |change: fn(&mut View), line: &str| {
+        let shown = folded(&server(), change);
+        assert!(shown.lines().any(|it| it == line), "{shown}");
+    };
+    check(|view| view.no_inline = true, "app;main;work 3");
+    check(|view| view.reverse = true, "app;add;work;main 3");
+    check(
+        |view| view.lines = true,
+        "app;pool;park (app.c:13);[blocked: futex] 5",
+    );
+    check(|view| view.group_by = GroupBy::None, "main;work;add 3");
+    check(
+        |view| view.group_by = GroupBy::Process,
+        "app;park;[blocked: futex] 5",
+    );
+    check(
+        |view| view.group_by = GroupBy::Pid,
+        "app (100);park;[blocked: futex] 5",
+    );
+    check(
+        |view| view.group_by = GroupBy::Tid,
+        "app (100);main;work;add 3",
+    );
+    check(
+        |view| view.group_by = GroupBy::Tid,
+        "app (100);pool (101);park;[blocked: futex] 5",
+    );
+}
+
+#[test]
+fn numbered_threads_merge_and_a_lone_one_keeps_its_name() {
+    let mut sketch = Sketch::new();
+    for name in ["io-1", "io-12", "sha256", ""] {
+        let thread = sketch.thread(name);
+        sketch.run(thread, "f", 1);
+    }
+    let expected = "app;[unnamed];f 1\napp;io-*;f 2\napp;sha256;f 1\n";
+    assert_eq!(folded(&sketch, |_| {}), expected);
+}
+
+#[test]
+fn markers_stand_at_both_ends() {
+    let mut sketch = Sketch::new();
+    let main = sketch.thread("app");
+    sketch.run(main, "f", 1).end = StackEnd::Truncated;
+    sketch.wait(main, "", 2, "").end = StackEnd::DidNotStop;
+    for (state, periods) in [
+        (State::Kernel, 3),
+        (State::DiskWait, 4),
+        (State::Stopped, 5),
+    ] {
+        let activity = Activity {
+            state: state.into(),
+            call: "fsync".to_owned(),
+            ..Activity::default()
+        };
+        sketch.span(main, "f", periods, activity);
+    }
+    sketch.recording.names.clear();
+    let expected = "app;[kernel] 3\napp;[truncated];app+0x1000 1\n\
+        app;[unwind error: thread did not stop];[blocked] 2\n\
+        app;app+0x1000;[disk wait: fsync] 4\napp;app+0x1000;[stopped] 5\n";
+    assert_eq!(folded(&sketch, |_| {}), expected);
+}
+
+#[test]
+fn inputs_of_different_rates_merge_by_time() {
+    let mut fast = server();
+    fast.recording.header.period_ns = 4_000_000;
+    let inputs = [server().input(), fast.input()];
+    let profile = Profile::build(&inputs, &View::default());
+    assert_eq!((profile.period_ns, profile.total()), (4_000_000, 35));
+    assert_eq!(profile.duration_ns, 70_000_000);
+}
+
+#[test]
+fn a_view_that_shows_nothing_warns() {
+    let inputs = [server().input(), read(b"a 1")];
+    let view = View {
+        focus: pattern("absent"),
+        blame: true,
+        ..View::default()
+    };
+    let warnings = Profile::build(&inputs, &view).warnings().join("\n");
+    assert!(warnings.contains("no samples") && warnings.contains("--blame does nothing"));
+}
+
+#[test]
+fn a_recursive_function_counts_once_and_a_wait_is_its_callers_time() {
+    let mut sketch = Sketch::new();
+    let main = sketch.thread("app");
+    sketch.run(main, "main|walk|walk", 3);
+    sketch.wait(main, "main|walk|read", 2, "read");
+    let inputs = [sketch.input()];
+    let functions = functions(&Profile::build(&inputs, &View::default()));
+    let times = functions
+        .iter()
+        .map(|it| (it.name.as_str(), it.self_periods, it.total_periods));
+    assert_eq!(
+        times.collect::<Vec<_>>(),
+        [("walk", 3, 5), ("read", 2, 2), ("main", 0, 5)]
+    );
+}
+
+#[test]
+fn an_owner_is_named_only_under_a_mutex_function() {
+    let mut sketch = server();
+    sketch.lock(2, LOCK, 1, "journal", 1);
+    sketch.lock(2, "pthread_cond_wait", 1, "ready", 1);
+    let recording = &sketch.recording;
+    let waits = recording
+        .spans
+        .iter()
+        .map(|span| describe_wait(recording, span));
+    let expected = [
+        "running",
+        "read pipe:[7]",
+        "futex",
+        "futex journal held by app",
+        "futex ready",
+    ];
+    assert_eq!(waits.collect::<Vec<_>>(), expected);
+}
+
+#[test]
+fn blame_follows_a_chain_of_holders_through_time() {
+    let mut sketch = Sketch::new();
+    let [first, second, third] = ["first", "second", "third"].map(|name| sketch.thread(name));
+    sketch.lock(first, LOCK, 10, "a", second);
+    sketch.run(second, "sort", 2);
+    sketch.lock(second, LOCK, 8, "b", third);
+    sketch.wait(third, "flush", 7, "fsync");
+    let shown = folded(&sketch, |view| {
+        view.blame = true;
+        view.thread = pattern("first");
+    });
+    let waiter = format!("app;first;{LOCK};[lock a held by second]");
+    let chain = format!("{waiter};{LOCK};[lock b held by third]");
+    let expected = format!("{chain} 3\n{chain};flush;[blocked: fsync] 5\n{waiter};sort 2\n");
+    assert_eq!(shown, expected);
+}
+
+#[test]
+fn blame_stops_where_a_deadlock_closes() {
+    let mut sketch = Sketch::new();
+    let [one, other] = ["one", "other"].map(|name| sketch.thread(name));
+    sketch.lock(one, LOCK, 4, "a", other);
+    sketch.lock(other, LOCK, 4, "b", one);
+    let line = format!("app;one;{LOCK};[lock a held by other];{LOCK};[lock b held by one] 4\n");
+    assert!(folded(&sketch, |view| view.blame = true).starts_with(&line));
+}
+
+#[test]
+fn folded_stacks_read_the_same_however_they_were_saved() {
+    let plain = "a;f<[u8; 4]> 2\na;operator new 3\n";
+    let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    gzip.write_all(plain.as_bytes()).unwrap();
+    let marked = format!("\u{feff}{plain}");
+    let files = [
+        marked.replace('\n', "\r\n").into_bytes(),
+        plain.replace('\n', "\r").into_bytes(),
+        marked.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+        marked.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+        gzip.finish().unwrap(),
+        b"# made in 2024\n\n a; operator new_[k]\t1.0 \na;f<[u8; 4]>  2\na;operator new; 2"
+            .to_vec(),
+    ];
+    for file in files {
+        let shown = refolded(&[read(&file)], &View::default());
+        assert_eq!(shown, "a;f<[u8: 4]> 2\na;operator new 3\n");
+    }
+}
+
+#[test]
+fn decimal_counts_keep_their_proportions() {
+    let inputs = [read(b"a 0.25\nb 0.1\nb 0.2"), read(b"c 1")];
+    assert_eq!(refolded(&inputs, &View::default()), "a 25\nb 30\nc 100\n");
+}
+
+#[test]
+fn our_own_folded_stacks_keep_their_states() {
+    let inputs = [read(folded(&server(), |_| {}).as_bytes())];
+    let view = View {
+        mode: Mode::Cpu,
+        ..View::default()
+    };
+    assert_eq!(refolded(&inputs, &view), WORK);
+}
+
+#[test]
+fn a_bad_folded_line_is_named() {
+    for bad in ["a;b", "a -1", "a NaN", "a 1,5", "7", "; 1", "a 1e99"] {
+        let error = read_folded("in", format!("a 1\r\n\n{bad}\n").as_bytes()).unwrap_err();
+        assert!(
+            format!("{error:#}").starts_with("in, line 3: "),
+            "{error:#}"
+        );
+    }
+    let endless = read_folded("in", std::io::repeat(b'a')).unwrap_err();
+    assert!(endless.to_string().contains("too long"));
+}
+
+#[test]
+fn any_folded_input_that_is_read_can_be_written_and_read_again() {
+    let check = |bytes: &[u8]| {
+        let Ok(input) = read_folded("in", bytes) else {
+            return;
+        };
+        let inputs = [input];
+        let again = [read(refolded(&inputs, &View::default()).as_bytes())];
+        let [one, other] = [&inputs, &again].map(|it| Profile::build(it, &View::default()).total());
+        assert_eq!(one, other);
+    };
+    for_all_damage(
+        b"a;b_[i];[blocked: poll] 12\r\n\xef\xbb\xbfa;[u8; 2] 0.5\n",
+        check,
+    );
+    for_all(
+        prop::collection::vec("[a;\\[\\] é]{1,9} [0-9.]{1,19}\n", 0..4),
+        |lines| {
+            check(lines.concat().as_bytes());
+        },
+    );
+}

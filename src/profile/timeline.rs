@@ -1,0 +1,182 @@
+//! A profile in time order. Several inputs lie end to end.
+
+use std::ops::Range;
+
+use super::StackId;
+use super::groups::or_unnamed;
+use crate::model::record::{Counter, Mark, StackEnd};
+use crate::model::recording::Recording;
+use crate::model::{Pid, Tick};
+
+/// Times count from its start.
+#[derive(Default)]
+pub struct Timeline<'a> {
+    /// Only those that have a thread in the profile.
+    pub processes: Vec<ProcessTracks<'a>>,
+    /// The marks that belong to the whole job.
+    pub marks: Vec<Mark>,
+    pub end_ns: u64,
+}
+
+/// One program in one process: after an exec, the same pid appears again.
+pub struct ProcessTracks<'a> {
+    /// The recording, and the process's id in it. Folded stacks have none.
+    pub source: Option<(&'a Recording, u32)>,
+    pub pid: Pid,
+    pub name: &'a str,
+    pub start_ns: u64,
+    pub end_ns: Option<u64>,
+    pub tracks: Vec<Track<'a>>,
+    pub counters: Vec<Counter>,
+    pub marks: Vec<Mark>,
+}
+
+/// One thread.
+pub struct Track<'a> {
+    pub tid: Pid,
+    pub name: &'a str,
+    pub idle: bool,
+    pub period_ns: u64,
+    /// The time of tick 0.
+    pub origin_ns: u64,
+    /// In time order, and at least one.
+    pub slices: Vec<Slice>,
+}
+
+/// A stretch of time for which a thread had one stack.
+#[derive(Clone, Copy, Debug)]
+pub struct Slice {
+    pub start: Tick,
+    /// Never 0, and `start` plus this does not overflow.
+    pub periods: u32,
+    pub stack: StackId,
+    pub activity: u32,
+    /// The stack as it was recorded.
+    pub node: u32,
+    pub end: StackEnd,
+}
+
+impl Track<'_> {
+    pub fn time_ns(&self, tick: Tick) -> u64 {
+        let elapsed = self.period_ns.saturating_mul(tick.into());
+        self.origin_ns.saturating_add(elapsed)
+    }
+
+    pub fn interval_ns(&self, slice: &Slice) -> Range<u64> {
+        self.time_ns(slice.start)..self.time_ns(slice.start + slice.periods)
+    }
+}
+
+impl<'a> Timeline<'a> {
+    pub fn tracks(&self) -> impl Iterator<Item = (&ProcessTracks<'a>, &Track<'a>)> {
+        let processes = self.processes.iter();
+        processes.flat_map(|process| process.tracks.iter().map(move |track| (process, track)))
+    }
+
+    /// Adds a recording, given the slices of each of its threads.
+    pub(super) fn append(
+        &mut self,
+        recording: &'a Recording,
+        slices: impl Iterator<Item = Vec<Slice>>,
+        window: Range<Tick>,
+    ) {
+        let (origin_ns, period_ns) = (self.end_ns, recording.header.period_ns);
+        let shift = |time_ns: u64| time_ns.saturating_add(origin_ns);
+        let time_of = |tick: Tick| period_ns.saturating_mul(tick.into());
+        let window = time_of(window.start)..time_of(window.end);
+        let ids = 0..;
+        let mut processes: Vec<_> = (ids.zip(&recording.processes))
+            .map(|(id, process)| ProcessTracks {
+                source: Some((recording, id)),
+                start_ns: shift(process.start_ns),
+                end_ns: process.end_ns.map(shift),
+                ..ProcessTracks::new(process.pid, or_unnamed(&process.name))
+            })
+            .collect();
+        for (thread, slices) in recording.threads.iter().zip(slices) {
+            let track = Track {
+                tid: thread.tid,
+                name: or_unnamed(&thread.name),
+                idle: !thread.ran,
+                period_ns,
+                origin_ns,
+                slices,
+            };
+            if !track.slices.is_empty() {
+                processes[thread.process as usize].tracks.push(track);
+            }
+        }
+        for counter in &recording.counters {
+            if window.contains(&counter.time_ns) {
+                processes[counter.process as usize].counters.push(Counter {
+                    time_ns: shift(counter.time_ns),
+                    ..*counter
+                });
+            }
+        }
+        for mark in &recording.marks {
+            let marks = match mark.process {
+                0 => &mut self.marks,
+                id => &mut processes[id as usize].marks,
+            };
+            if mark.end_ns >= window.start && mark.start_ns < window.end {
+                marks.push(Mark {
+                    start_ns: shift(mark.start_ns),
+                    end_ns: shift(mark.end_ns.max(mark.start_ns)),
+                    ..mark.clone()
+                });
+            }
+        }
+        processes.retain(|process| !process.tracks.is_empty());
+        self.processes.append(&mut processes);
+        self.end_ns = shift(time_of(recording.ticks));
+    }
+
+    /// Folded stacks have no times or threads, so they become one thread that runs them in turn.
+    pub(super) fn append_rows(&mut self, name: &'a str, rows: &[super::Row], period_ns: u64) {
+        let mut end: Tick = 0;
+        let slices = rows.iter().filter_map(|row| {
+            let (start, periods) = (end, row.periods.min((Tick::MAX - end).into()) as u32);
+            end += periods;
+            (periods > 0).then_some(Slice {
+                start,
+                periods,
+                stack: row.stack,
+                activity: row.activity,
+                node: 0,
+                end: StackEnd::Root,
+            })
+        });
+        let track = Track {
+            tid: 1,
+            name,
+            idle: false,
+            period_ns,
+            origin_ns: self.end_ns,
+            slices: slices.collect(),
+        };
+        self.end_ns = track.time_ns(end);
+        if end > 0 {
+            self.processes.push(ProcessTracks {
+                start_ns: track.origin_ns,
+                tracks: vec![track],
+                ..ProcessTracks::new(1, name)
+            });
+        }
+    }
+}
+
+impl<'a> ProcessTracks<'a> {
+    fn new(pid: Pid, name: &'a str) -> Self {
+        Self {
+            source: None,
+            pid,
+            name,
+            start_ns: 0,
+            end_ns: None,
+            tracks: Vec::new(),
+            counters: Vec::new(),
+            marks: Vec::new(),
+        }
+    }
+}

@@ -1,0 +1,83 @@
+//! The choices that shape a profile.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use regex::Regex;
+
+use crate::model::Tick;
+use crate::model::record::State;
+use crate::model::recording::Recording;
+
+/// Which time counts.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Mode {
+    /// All of it.
+    #[default]
+    Wall,
+    /// Time on a CPU, or waiting for one.
+    Cpu,
+    /// The rest.
+    Blocked,
+}
+
+/// The frames that stand before each stack.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum GroupBy {
+    /// The process's name, then the thread's where it differs.
+    #[default]
+    Thread,
+    /// The process's name.
+    Process,
+    /// The process's name and id.
+    Pid,
+    /// The process's name and id, then the thread's.
+    Tid,
+    /// No frame.
+    None,
+}
+
+/// What to show, and how.
+#[derive(Clone, Debug, Default)]
+pub struct View {
+    pub mode: Mode,
+    pub group_by: GroupBy,
+    /// Keeps the threads whose name matches.
+    pub thread: Option<Regex>,
+    /// Keeps the stacks in which a frame matches.
+    pub focus: Option<Regex>,
+    /// Drops the stacks in which a frame matches.
+    pub ignore: Option<Regex>,
+    /// Counted from the start of each recording, as is `to`.
+    pub from: Option<Duration>,
+    pub to: Option<Duration>,
+    pub hide_idle: bool,
+    pub lines: bool,
+    pub no_inline: bool,
+    pub reverse: bool,
+    pub blame: bool,
+    /// Keeps each thread's samples in time order, for the formats that need it.
+    pub timeline: bool,
+}
+
+impl Mode {
+    pub(crate) fn shows(self, state: State) -> bool {
+        let running = matches!(state, State::Running | State::Kernel);
+        match self {
+            Self::Wall => true,
+            Self::Cpu => running,
+            Self::Blocked => !running,
+        }
+    }
+}
+
+impl View {
+    /// The periods that begin at or after `from`, and before `to`.
+    pub(super) fn window(&self, recording: &Recording) -> Range<Tick> {
+        let tick = |time: Duration| {
+            let periods = time.as_nanos().div_ceil(recording.header.period_ns.into());
+            Tick::try_from(periods).unwrap_or(Tick::MAX)
+        };
+        self.from.map_or(0, tick)..self.to.map_or(Tick::MAX, tick)
+    }
+}
