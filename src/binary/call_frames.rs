@@ -61,6 +61,12 @@ impl CallFrames {
         }
     }
 
+    /// How many bytes the tables occupy.
+    pub fn size(&self) -> usize {
+        let size = |table: &Table| table.bytes.len() + size_of_val(&table.index[..]);
+        self.tables.iter().map(size).sum()
+    }
+
     /// The entry that covers a link-time address.
     pub fn find(&self, address: u64) -> Option<Description<'_>> {
         self.tables.iter().find_map(|table| {

@@ -26,8 +26,18 @@ pub fn inflate_gnu(bytes: &[u8]) -> Option<Vec<u8>> {
     inflate(flate2::read::ZlibDecoder::new(body), body, size)
 }
 
+/// Inflates an xz stream, which doesn't state its size in advance.
+pub fn inflate_xz(compressed: &[u8]) -> Option<Vec<u8>> {
+    const LARGEST_DICTIONARY_KB: u32 = 128 << 10;
+    let decoder = lzma_rust2::XzReader::new_mem_limit(compressed, false, LARGEST_DICTIONARY_KB);
+    let mut bounded = decoder.take(limit(compressed));
+    let mut bytes = Vec::new();
+    bounded.read_to_end(&mut bytes).ok()?;
+    (bounded.limit() > 0).then_some(bytes)
+}
+
 /// The most that `compressed` may inflate to.
-pub fn limit(compressed: &[u8]) -> u64 {
+fn limit(compressed: &[u8]) -> u64 {
     (compressed.len() as u64 * LARGEST_RATIO).clamp(ALWAYS_ALLOWED, LARGEST_SECTION)
 }
 

@@ -212,6 +212,12 @@ impl Binary {
         }
     }
 
+    /// MiniDebugInfo: a small ELF file inside this one, with the symbols that `.dynsym` lacks.
+    pub fn mini_debug_info(&self) -> Option<Self> {
+        let packed = self.section_data(".gnu_debugdata")?;
+        Self::from_bytes(compression::inflate_xz(&packed)?).ok()
+    }
+
     /// What is added to link-time addresses, given an executable mapping of this file.
     ///
     /// Linkers such as lld let segments share a page of the file, so the offset alone doesn't

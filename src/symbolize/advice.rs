@@ -83,7 +83,7 @@ fn cause(recording: &Recording, module: &Module) -> (String, &'static str) {
         ),
         ModuleKind::Elf if module.build_id.is_empty() => (
             module.file_name(),
-            "build it without stripping, or give its debug file with --debug-dir",
+            "build it without stripping, or with a build id and a debug file",
         ),
         ModuleKind::Elf => (
             module.file_name(),

@@ -55,7 +55,23 @@ fn rust(name: &str) -> Option<String> {
     let demangled = rustc_demangle::try_demangle(name).ok()?;
     let mut text = Bounded::default();
     write!(text, "{demangled:#}").ok()?;
-    Some(text.0)
+    Some(without_type_brackets(text.0))
+}
+
+/// The newer mangling writes `<a::Type>::method` for the older one's `a::Type::method`.
+fn without_type_brackets(name: String) -> String {
+    let mut depth = 0;
+    let close = name.char_indices().find(|&(at, character)| {
+        depth += i32::from(character == '<');
+        depth -= i32::from(character == '>' && !name[..at].ends_with('-'));
+        depth == 0 || depth == 1 && name[at..].starts_with(" as ")
+    });
+    match close {
+        Some((at, '>')) if at > 0 && name[1..].starts_with(char::is_alphabetic) => {
+            [&name[1..at], &name[at + 1..]].concat()
+        }
+        _ => name,
+    }
 }
 
 fn cpp(name: &str) -> Option<String> {
@@ -71,7 +87,28 @@ fn cpp(name: &str) -> Option<String> {
         .hide_expression_literal_types();
     let mut text = Bounded::default();
     symbol.structured_demangle(&mut text, &options).ok()?;
-    Some(text.0.replace("[abi:cxx11]", "").replace("__cxx11::", ""))
+    let name = text.0.replace("[abi:cxx11]", "").replace("__cxx11::", "");
+    Some(without_parameters(&name))
+}
+
+/// The demangler keeps the parameters of a lambda, and of the function around it.
+fn without_parameters(name: &str) -> String {
+    let mut bare = String::with_capacity(name.len());
+    let mut depth = 0;
+    for (at, character) in name.char_indices() {
+        let before = &name[..at];
+        let follows_name = || {
+            let is_operator = before.ends_with("operator");
+            at > 0 && !before.ends_with([' ', '<', ':', '(', '*', '&']) && !is_operator
+        };
+        match character {
+            '(' if depth > 0 || follows_name() => depth += 1,
+            ')' if depth > 0 => depth -= 1,
+            _ if depth == 0 => bare.push(character),
+            _ => {}
+        }
+    }
+    bare.trim_end_matches(" const").replace(" const::", "::")
 }
 
 #[derive(Default)]
@@ -84,5 +121,71 @@ impl Write for Bounded {
             true => Ok(()),
             false => Err(fmt::Error),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::for_all_damage;
+
+    const EXAMPLES: [(&str, &str); 16] = [
+        ("f", "f"),
+        ("parse.part.0.cold", "parse"),
+        ("__GI___clone", "__clone"),
+        ("line\nbreak", "line\\x0abreak"),
+        (
+            "_ZN4core3fmt5write17h0123456789abcdefE.llvm.42",
+            "core::fmt::write",
+        ),
+        (
+            "_ZN3app4main28_$u7b$$u7b$closure$u7d$$u7d$17h0123456789abcdefE",
+            "app::main::{{closure}}",
+        ),
+        ("_RNvMCs1234_3appNtB2_4Pool3run", "app::Pool::run"),
+        (
+            "_RNvXCs1234_3appNtB2_4PoolNtB2_4Work3run",
+            "<app::Pool as app::Work>::run",
+        ),
+        ("_ZN2ns6Widget4drawEif.isra.0", "ns::Widget::draw"),
+        ("_ZNK2ns6Widget4nameB5cxx11Ev", "ns::Widget::name"),
+        ("_Z3maxIiET_S0_S0_", "max<int>"),
+        ("_ZN12_GLOBAL__N_14workEv", "(anonymous namespace)::work"),
+        ("_ZZ4workiENKUlvE_clEv", "work::{lambda#1}::operator()"),
+        (
+            "_ZThn8_N6Widget4drawEi",
+            "non-virtual thunk to Widget::draw",
+        ),
+        (
+            "_ZNSt6vectorINSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEESaIS5_EE9push_backERKS5_",
+            "std::vector<std::basic_string<...>, std::allocator<...> >::push_back",
+        ),
+        ("_Znot_mangled", "_Znot_mangled"),
+    ];
+
+    #[test]
+    fn names_are_readable() {
+        let names = EXAMPLES.map(|(raw, _)| readable(raw.as_bytes()));
+        assert_eq!(names, EXAMPLES.map(|(_, name)| name));
+    }
+
+    #[test]
+    fn damaged_names_stay_short_and_printable() {
+        for (raw, _) in EXAMPLES {
+            for_all_damage(raw.as_bytes(), |raw| {
+                let name = readable(raw);
+                assert!(name.len() < 400 && !name.contains(char::is_control));
+            });
+        }
+    }
+
+    #[test]
+    fn a_name_that_doubles_with_each_word_is_left_mangled() {
+        let digits = ('1'..='9').chain('A'..='Z');
+        let pairs: String = digits
+            .map(|digit| format!("S0_IS{digit}_S{digit}_E"))
+            .collect();
+        let raw = format!("_Z1fI1PIiiE{pairs}Evv");
+        assert!(readable(raw.as_bytes()).starts_with("_Z1f"));
     }
 }

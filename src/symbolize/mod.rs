@@ -1,19 +1,32 @@
 //! Gives each recorded address its function, line and inlined frames.
 
 mod advice;
+mod cache;
+mod debuginfod;
 mod demangle;
+mod dwarf;
 mod elf;
+mod kernel;
+mod perf_map;
+mod plt;
+mod search;
 mod shorten;
 mod symbol_table;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use rustc_hash::FxHashMap;
 
+use self::cache::Cache;
+use self::elf::ElfNames;
+use self::search::{Places, Search};
 use crate::binary::Source;
 use crate::model::record::{Module, ModuleKind, Name, Symbol};
 use crate::model::recording::Recording;
+use crate::model::text::printable_bytes;
 
 pub use advice::advice;
 
@@ -28,6 +41,8 @@ pub struct Options {
 /// Names recordings, and keeps what it has parsed for the next one.
 pub struct Symbolizer {
     options: Options,
+    places: Places,
+    cache: Cache<ElfNames>,
 }
 
 /// The addresses of one module that need names.
@@ -36,6 +51,8 @@ struct Wanted {
     code: BTreeSet<u64>,
     variables: BTreeSet<u64>,
 }
+
+type Answers = FxHashMap<u64, Answer>;
 
 /// What was found at an address.
 #[derive(Debug, PartialEq)]
@@ -48,7 +65,11 @@ enum Answer {
 
 impl Symbolizer {
     pub fn new(options: Options) -> Self {
-        Self { options }
+        Self {
+            places: Places::new(&options),
+            cache: Cache::default(),
+            options,
+        }
     }
 
     /// Fills in `recording.names`, and returns warnings. `sources` is keyed by module id.
@@ -58,24 +79,71 @@ impl Symbolizer {
         sources: &FxHashMap<u32, Source>,
         progress: &mut dyn FnMut(&str),
     ) -> Vec<String> {
+        let mut warnings = Vec::new();
         for (id, wanted) in self.wanted(recording, sources) {
-            let module = &recording.modules[id as usize];
-            progress(&format!("naming {}", module.file_name()));
-            let mut answers = FxHashMap::default();
-            if let Some(Source::Elf { binary, .. }) = sources.get(&id) {
-                let names = elf::ElfNames::new(binary.clone());
-                answers.extend(wanted.variables.iter().map(|&at| (at, names.variable(at))));
-                answers.extend(wanted.code.iter().map(|&at| (at, names.code(at))));
-            }
+            let (module, source) = (&recording.modules[id as usize], sources.get(&id));
+            let mut answers = match module.kind() {
+                _ if id == 0 => Answers::default(),
+                ModuleKind::Elf => self.in_elf(module, source, &wanted, progress, &mut warnings),
+                ModuleKind::Jit => perf_map::answers(module, source, &wanted.code, &mut warnings),
+                ModuleKind::Kernel => kernel::answers(&recording.header, &wanted.code),
+                ModuleKind::Unreadable => Answers::default(),
+            };
+            let mut is_lost = false;
             for &address in wanted.code.union(&wanted.variables) {
-                let name = to_name(id, module, address, answers.remove(&address));
+                let answer = answers.remove(&address);
                 let known = recording.names.get(&(id, address));
+                is_lost |= known.is_none() && answer.is_none();
+                let name = to_name(id, module, address, answer);
                 if known.is_none_or(|known| detail(&name) > detail(known)) {
                     recording.names.insert((id, address), name);
                 }
             }
+            if is_lost && module.kind() == ModuleKind::Elf && module.path.starts_with(b"/") {
+                warnings.push(format!(
+                    "{} is gone or has changed since the recording; give a folder that holds \
+                     a copy with --debug-dir",
+                    printable_bytes(&module.path)
+                ));
+            }
         }
-        Vec::new()
+        warnings
+    }
+
+    fn in_elf(
+        &mut self,
+        module: &Module,
+        source: Option<&Source>,
+        wanted: &Wanted,
+        progress: &mut dyn FnMut(&str),
+        warnings: &mut Vec<String>,
+    ) -> Answers {
+        progress(&format!("naming functions in {}", module.file_name()));
+        let (binary, root) = match source {
+            Some(Source::Elf { binary, root }) => (Some(binary.clone()), root.as_deref()),
+            _ => (None, None),
+        };
+        let mut search = Search {
+            module,
+            root,
+            places: &mut self.places,
+            progress,
+            warnings,
+        };
+        let cached = self.cache.take(module);
+        let Some(names) = cached.or_else(|| ElfNames::load(binary, &mut search)) else {
+            return Answers::default();
+        };
+        let mut answers = Answers::default();
+        answers.extend(wanted.variables.iter().map(|&at| (at, names.variable(at))));
+        answers.extend(
+            wanted
+                .code
+                .iter()
+                .map(|&at| (at, names.code(at, &mut search))),
+        );
+        self.cache.put(module, names.weight(), names);
+        answers
     }
 
     /// What has no name yet, or might get a better one.

@@ -13,11 +13,25 @@ pub fn shorten(name: &str) -> String {
             short = arguments_up_to(&short, depth);
         }
     }
-    if short.len() > LONGEST {
-        short.truncate(short.floor_char_boundary(LONGEST));
-        short.push_str("...");
+    cut(short)
+}
+
+/// Shortens a Go name as Go's own tracebacks do: `main.Map[go.shape.int]` is `main.Map[...]`.
+pub fn shorten_go(name: &str) -> String {
+    cut(match (name.find('['), name.rfind(']')) {
+        (Some(open), Some(close)) if open < close && !name.starts_with("type") => {
+            format!("{}[...{}", &name[..open], &name[close..])
+        }
+        _ => name.to_owned(),
+    })
+}
+
+fn cut(mut name: String) -> String {
+    if name.len() > LONGEST {
+        name.truncate(name.floor_char_boundary(LONGEST));
+        name.push_str("...");
     }
-    short
+    name
 }
 
 /// Replaces each argument list that is nested in `kept` others by `<...>`.
@@ -58,4 +72,31 @@ fn begins_arguments(before: &str, rest: &str) -> bool {
 fn continues_operator(before: &str, bracket: char) -> bool {
     let doubled = before.strip_suffix(bracket).unwrap_or(before);
     doubled.ends_with("operator") || before.ends_with("operator<=")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_brackets_around_arguments_collapse() {
+        for (name, short) in [
+            ("a<b<c> >::operator<< <d>", "a<...>::operator<< <...>"),
+            ("a<b>::operator->", "a<...>::operator->"),
+            ("a<b>::operator<=>", "a<...>::operator<=>"),
+            (
+                "<a<fn() -> b> as c<d>>::e::<f>",
+                "<a<...> as c<...>>::e::<...>",
+            ),
+            ("a::<impl b for c<d>>::e", "a::<impl b for c<...>>::e"),
+        ] {
+            assert_eq!(arguments_up_to(name, 0), short);
+        }
+    }
+
+    #[test]
+    fn go_s_shapes_collapse() {
+        let name = "main.(*Set[go.shape.[]int]).Add";
+        assert_eq!(shorten_go(name), "main.(*Set[...]).Add");
+    }
 }

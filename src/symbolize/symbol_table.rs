@@ -1,7 +1,5 @@
 //! A file's symbols, searchable by address.
 
-use std::ops::Range;
-
 use object::LittleEndian as LE;
 use object::elf;
 
@@ -9,6 +7,9 @@ use crate::binary::RawSymbols;
 
 /// How far back to look for a symbol that encloses smaller ones, such as labels in assembly.
 const NESTED_SYMBOLS: usize = 32;
+
+/// libc's aliases that are no longer than the name in use, but forgotten.
+const OBSOLETE: [&[u8]; 4] = [b"bcmp", b"index", b"rindex", b"strtoq"];
 
 /// The symbols of any number of tables that describe one file.
 pub struct SymbolTable {
@@ -27,11 +28,10 @@ struct Entry {
 
 /// A symbol under the best of its names.
 #[derive(Clone, Copy)]
-pub struct Found<'a> {
+pub struct Match<'a> {
     /// As in the file, but without a version.
     pub name: &'a [u8],
     pub address: u64,
-    pub size: u64,
 }
 
 impl SymbolTable {
@@ -59,26 +59,24 @@ impl SymbolTable {
     }
 
     /// The innermost symbol whose size covers `address`.
-    pub fn covering(&self, address: u64) -> Option<Found<'_>> {
+    pub fn covering(&self, address: u64) -> Option<Match<'_>> {
         let covers = |entry: &Entry| address - entry.address < entry.size;
         let mut nearest = self.up_to(address).iter().rev().take(NESTED_SYMBOLS);
         self.best_alias(nearest.find(|entry| covers(entry))?.address, covers)
     }
 
     /// The last symbol before `address`, if it states no size.
-    pub fn sizeless_before(&self, address: u64) -> Option<Found<'_>> {
+    pub fn sizeless_before(&self, address: u64) -> Option<Match<'_>> {
         let start = self.up_to(address).last()?.address;
         let all_sizeless = self.at(start).iter().all(|entry| entry.size == 0);
         self.best_alias(start, |_| all_sizeless)
     }
 
-    /// For an address that no symbol covers: the stretch between the symbols around it.
-    pub fn gap(&self, address: u64) -> Range<u64> {
-        let before = self.up_to(address);
-        let ends = before.iter().rev().take(NESTED_SYMBOLS);
-        let ends = ends.map(|entry| entry.address.saturating_add(entry.size));
-        let next = self.entries.get(before.len());
-        ends.max().unwrap_or(0).min(address)..next.map_or(u64::MAX, |entry| entry.address)
+    /// For an address that no symbol covers: where the last one before it ends.
+    pub fn end_before(&self, address: u64) -> u64 {
+        let nearest = self.up_to(address).iter().rev().take(NESTED_SYMBOLS);
+        let ends = nearest.map(|entry| entry.address.saturating_add(entry.size));
+        ends.max().unwrap_or(0)
     }
 
     /// The address of every symbol, aliases included.
@@ -102,7 +100,7 @@ impl SymbolTable {
     }
 
     /// Of `__GI___libc_read`, `__read` and `read`, people know the exported and plain one.
-    fn best_alias(&self, start: u64, fits: impl Fn(&Entry) -> bool) -> Option<Found<'_>> {
+    fn best_alias(&self, start: u64, fits: impl Fn(&Entry) -> bool) -> Option<Match<'_>> {
         const MOST_ALIASES: usize = 256;
         let aliases = self.at(start).iter().filter(|entry| fits(entry));
         let ranked = aliases.take(MOST_ALIASES).filter_map(|entry| {
@@ -112,13 +110,18 @@ impl SymbolTable {
             let is_local = symbol.st_bind() == elf::STB_LOCAL;
             let is_label = symbol.st_type() == elf::STT_NOTYPE;
             let underscores = name.iter().take_while(|&&byte| byte == b'_').count();
-            let rank = (is_label, is_local, underscores, name.len());
-            (!name.is_empty()).then_some((rank, name, entry.size))
+            let rank = (
+                is_label,
+                is_local,
+                underscores,
+                OBSOLETE.contains(&name),
+                name.len(),
+            );
+            (!name.is_empty()).then_some((rank, name))
         });
-        ranked.min().map(|(_, name, size)| Found {
+        ranked.min().map(|(_, name)| Match {
             name,
             address: start,
-            size,
         })
     }
 }

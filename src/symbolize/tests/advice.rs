@@ -1,0 +1,65 @@
+//! The summary's advice on missing names.
+
+use super::*;
+use crate::model::record::{Mapping, Process, StackEnd};
+use crate::model::recording::Span;
+
+/// Advice on a process that spends `periods` of 100 at a nameless address of `module`.
+fn advice_on(process: &str, kind: ModuleKind, path: &str, periods: u32) -> Vec<String> {
+    let module = Module {
+        kind: kind.into(),
+        path: path.into(),
+        build_id: vec![1, 2],
+        ..Module::default()
+    };
+    let (map, root, uid) = (None, None, 0);
+    let mut case = Case::of(module, Source::Jit { map, root, uid }, &[0x10]).later();
+    case.names();
+    let mut recording = case.recording;
+    recording.processes.push(Process {
+        name: process.into(),
+        ..Process::default()
+    });
+    recording.mappings.push(Mapping {
+        process: 1,
+        module: 1,
+        ..Mapping::default()
+    });
+    let spans = [(1, periods), (0, 100 - periods)].map(|(node, periods)| Span {
+        thread: 1,
+        thread_name: 0,
+        start: 0,
+        periods,
+        node,
+        activity: 1,
+        end: StackEnd::Root,
+    });
+    recording.spans.extend(spans);
+    crate::symbolize::advice(&recording)
+}
+
+#[test]
+fn advice_names_the_module_and_the_remedy() {
+    for (process, kind, words) in [
+        ("app", ModuleKind::Elf, "libq.so; install its debug symbols"),
+        ("node", ModuleKind::Jit, "--perf-basic-prof"),
+        ("java", ModuleKind::Jit, "Compiler.perfmap"),
+        ("python3.13", ModuleKind::Jit, "-X perf"),
+        ("luajit", ModuleKind::Jit, "perf-PID.map"),
+    ] {
+        let lines = advice_on(process, kind, "/absent/libq.so", 40).join("\n");
+        assert!(
+            lines.starts_with("40% of samples") && lines.contains(words),
+            "{lines}"
+        );
+    }
+}
+
+#[test]
+fn a_few_samples_or_the_vdso_are_not_worth_advice() {
+    assert_eq!(
+        advice_on("app", ModuleKind::Elf, "/absent/libq.so", 5),
+        [""; 0]
+    );
+    assert_eq!(advice_on("app", ModuleKind::Elf, "[vdso]", 90), [""; 0]);
+}
