@@ -8,6 +8,8 @@ mod go;
 mod root;
 mod source;
 mod symbols;
+#[cfg(test)]
+mod tests;
 
 pub use call_frames::{CallFrames, Description};
 pub use elf::Binary;

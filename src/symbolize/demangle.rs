@@ -80,7 +80,10 @@ fn cpp(name: &str) -> Option<String> {
         return None;
     }
     let mangled = name.split('.').next()?;
-    let symbol = cpp_demangle::Symbol::new(mangled.as_bytes()).ok()?;
+    // Some of gcc's signatures defeat the demangler, but the name comes first and ends in `E`.
+    let starts = mangled.match_indices('E').map(|(at, _)| &mangled[..=at]);
+    let mut attempts = std::iter::once(mangled).chain(starts.take(32));
+    let symbol = attempts.find_map(|text| cpp_demangle::Symbol::new(text.as_bytes()).ok())?;
     let options = DemangleOptions::new()
         .no_params()
         .no_return_type()
@@ -129,7 +132,7 @@ mod tests {
     use super::*;
     use crate::testing::for_all_damage;
 
-    const EXAMPLES: [(&str, &str); 16] = [
+    const EXAMPLES: [(&str, &str); 17] = [
         ("f", "f"),
         ("parse.part.0.cold", "parse"),
         ("__GI___clone", "__clone"),
@@ -160,6 +163,7 @@ mod tests {
             "_ZNSt6vectorINSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEESaIS5_EE9push_backERKS5_",
             "std::vector<std::basic_string<...>, std::allocator<...> >::push_back",
         ),
+        ("_ZN2ns4showIlEEXsr!unparsable", "ns::show<long>"),
         ("_Znot_mangled", "_Znot_mangled"),
     ];
 

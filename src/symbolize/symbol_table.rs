@@ -42,7 +42,7 @@ impl SymbolTable {
                 let kind = symbol.st_type();
                 let has_address = [elf::STT_FUNC, elf::STT_GNU_IFUNC, elf::STT_OBJECT]
                     .contains(&kind)
-                    || kind == elf::STT_NOTYPE && is_label(symbols.name(symbol));
+                    || kind == elf::STT_NOTYPE && is_label(symbols, symbol);
                 let is_defined = ![elf::SHN_UNDEF, elf::SHN_ABS].contains(&symbol.st_shndx.get(LE));
                 if has_address && is_defined && symbol.st_name.get(LE) != 0 {
                     entries.push(Entry {
@@ -127,6 +127,7 @@ impl SymbolTable {
 }
 
 /// Whether a symbol with no type was written by a person, not by an assembler or annobin.
-fn is_label(name: &[u8]) -> bool {
-    !matches!(name.first(), None | Some(b'$' | b'.'))
+fn is_label(table: &RawSymbols, symbol: &elf::Sym64<LE>) -> bool {
+    let first = table.strings.get(symbol.st_name.get(LE) as usize);
+    !matches!(first, None | Some(b'$' | b'.'))
 }
