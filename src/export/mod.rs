@@ -1,14 +1,26 @@
 //! Writes a profile in the formats that viewers read, one file per format.
 
+mod chrome;
+mod counters;
+mod firefox;
+mod firefox_tables;
 mod flame;
 mod folded;
+mod markup;
+mod perfetto;
+mod perfetto_schema;
 mod pprof;
 mod pprof_schema;
+mod speedscope;
 mod svg;
+mod sysprof;
 mod text;
 mod text_diff;
 mod wire;
 mod words;
+
+#[cfg(test)]
+mod tests;
 
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
@@ -37,7 +49,18 @@ pub struct Format {
 }
 
 impl Format {
-    pub const ALL: &'static [Self] = &[svg::FORMAT, folded::FORMAT, text::FORMAT, pprof::FORMAT];
+    pub const ALL: &'static [Self] = &[
+        svg::FORMAT,
+        folded::FORMAT,
+        text::FORMAT,
+        pprof::FORMAT,
+        speedscope::FORMAT,
+        firefox::FORMAT,
+        chrome::FORMAT,
+        perfetto::FORMAT,
+        sysprof::FORMAT,
+        markup::FORMAT,
+    ];
 
     const fn new(
         name: &'static str,
@@ -111,6 +134,17 @@ impl PartialEq for Format {
 }
 
 impl Eq for Format {}
+
+/// A span of hours is a few bytes in a capture, but some formats spell out each of its periods.
+fn ensure_at_most(count: u64, most: u64, what: &str) -> io::Result<()> {
+    match count <= most {
+        true => Ok(()),
+        false => Err(io::Error::other(format!(
+            "this format would need over {most} {what}; narrow the view with --hide-idle, \
+             --thread, --from or --to, or write .pb.gz"
+        ))),
+    }
+}
 
 fn buffered(
     out: &mut dyn Write,

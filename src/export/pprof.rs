@@ -139,8 +139,8 @@ impl Tables<'_> {
         }
         let mut modules: Vec<_> = have_lines.into_iter().collect();
         // pprof takes the first mapping for the program.
-        modules.sort_by_cached_key(|&(id, _)| {
-            let name = self.profile.modules[id as usize].module.file_name();
+        modules.sort_by_key(|&(id, _)| {
+            let name = &self.profile.modules[id as usize].name;
             name.contains(".so") || name.starts_with('[')
         });
         for (id, has_lines) in modules {

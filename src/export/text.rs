@@ -118,11 +118,11 @@ fn callers<'p>(profile: &'p Profile, row: &Row) -> Vec<&'p str> {
     let stacks = &profile.stacks;
     let mut frames: Vec<_> = stacks.frames_of(row.stack).collect();
     // Under --blame, the frames inside the outermost lock are its holder's.
-    let is_lock = |label| stacks.text(label).starts_with("[lock ");
-    frames.drain(..frames.iter().rposition(|it| is_lock(it.label)).unwrap_or(0));
+    let outermost_wait = frames.iter().rposition(|frame| stacks.is_wait(frame));
+    frames.drain(..outermost_wait.unwrap_or(0));
     frames.retain(|frame| frame.kind == FrameKind::User);
     let in_libc = |module: u32| {
-        let name = profile.modules[module as usize].module.file_name();
+        let name = &profile.modules[module as usize].name;
         let prefixes = ["libc.so", "libc-", "libpthread", "ld-musl"];
         prefixes.iter().any(|prefix| name.starts_with(prefix))
     };

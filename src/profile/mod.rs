@@ -77,6 +77,8 @@ pub struct Profile<'a> {
 /// A module, and one of the places where a process had it.
 pub struct LoadedModule<'a> {
     pub module: &'a Module,
+    /// The last part of its path.
+    pub name: String,
     pub mapping: Option<&'a Mapping>,
 }
 

@@ -11,7 +11,7 @@ use super::resolve::Resolver;
 use super::wait::{activity, describe_wait, owner_of};
 use super::{Doing, LoadedModule, Profile, Row, Slice, StackId};
 use crate::model::Tick;
-use crate::model::record::StackEnd;
+use crate::model::record::{Module, StackEnd};
 use crate::model::recording::{Recording, Span};
 
 /// Stands for the row of a stack that the view filters out.
@@ -46,9 +46,10 @@ pub fn add_recording<'a>(
     summer.finish(window);
 }
 
-fn loaded_modules(recording: &Recording) -> Vec<LoadedModule<'_>> {
-    let unmapped = |module| LoadedModule {
+fn loaded_modules<'a>(recording: &'a Recording) -> Vec<LoadedModule<'a>> {
+    let unmapped = |module: &'a Module| LoadedModule {
         module,
+        name: module.file_name(),
         mapping: None,
     };
     let mut modules: Vec<_> = recording.modules.iter().map(unmapped).collect();

@@ -2,6 +2,7 @@
 
 use super::Interner;
 use super::trie::Trie;
+use super::wait::read_marker;
 
 /// A stack, without the frames of its group.
 pub type StackId = u32;
@@ -76,6 +77,11 @@ impl Stacks {
     /// Innermost first.
     pub fn frames_of(&self, stack: StackId) -> impl Iterator<Item = &Frame> {
         self.frame_ids(stack).map(|id| self.frame(id))
+    }
+
+    /// Whether it is a marker such as `[blocked: read]` or `[lock NAME held by THREAD]`.
+    pub fn is_wait(&self, frame: &Frame) -> bool {
+        frame.kind == FrameKind::Marker && read_marker(self.text(frame.label)).is_some()
     }
 
     pub(super) fn is_full(&self) -> bool {

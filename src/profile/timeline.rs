@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::StackId;
 use super::groups::or_unnamed;
-use crate::model::record::{Counter, Mark, StackEnd};
+use crate::model::record::{Counter, Mapping, Mark, StackEnd};
 use crate::model::recording::Recording;
 use crate::model::{Pid, Tick};
 
@@ -20,8 +20,9 @@ pub struct Timeline<'a> {
 
 /// One program in one process: after an exec, the same pid appears again.
 pub struct ProcessTracks<'a> {
-    /// The recording, and the process's id in it. Folded stacks have none.
-    pub source: Option<(&'a Recording, u32)>,
+    /// Folded stacks have none.
+    pub recording: Option<&'a Recording>,
+    pub mappings: Vec<&'a Mapping>,
     pub pid: Pid,
     pub name: &'a str,
     pub start_ns: u64,
@@ -56,6 +57,12 @@ pub struct Slice {
     pub end: StackEnd,
 }
 
+impl Slice {
+    pub fn ticks(&self) -> Range<Tick> {
+        self.start..self.start + self.periods
+    }
+}
+
 impl Track<'_> {
     pub fn time_ns(&self, tick: Tick) -> u64 {
         let elapsed = self.period_ns.saturating_mul(tick.into());
@@ -63,7 +70,19 @@ impl Track<'_> {
     }
 
     pub fn interval_ns(&self, slice: &Slice) -> Range<u64> {
-        self.time_ns(slice.start)..self.time_ns(slice.start + slice.periods)
+        self.time_ns(slice.start)..self.time_ns(slice.ticks().end)
+    }
+
+    /// From the start of its first slice to the end of its last.
+    pub fn extent_ns(&self) -> Range<u64> {
+        let first = self.slices.first().map_or(0, |slice| slice.start);
+        let end = self.slices.last().map_or(0, |slice| slice.ticks().end);
+        self.time_ns(first)..self.time_ns(end)
+    }
+
+    pub fn periods(&self) -> u64 {
+        let periods = self.slices.iter().map(|slice| u64::from(slice.periods));
+        periods.sum()
     }
 }
 
@@ -71,6 +90,12 @@ impl<'a> Timeline<'a> {
     pub fn tracks(&self) -> impl Iterator<Item = (&ProcessTracks<'a>, &Track<'a>)> {
         let processes = self.processes.iter();
         processes.flat_map(|process| process.tracks.iter().map(move |track| (process, track)))
+    }
+
+    /// The periods of every track, whatever its rate.
+    pub fn sample_count(&self) -> u64 {
+        let counts = self.tracks().map(|(_, track)| track.periods());
+        counts.fold(0, u64::saturating_add)
     }
 
     /// Adds a recording, given the slices of each of its threads.
@@ -84,10 +109,9 @@ impl<'a> Timeline<'a> {
         let shift = |time_ns: u64| time_ns.saturating_add(origin_ns);
         let time_of = |tick: Tick| period_ns.saturating_mul(tick.into());
         let window = time_of(window.start)..time_of(window.end);
-        let ids = 0..;
-        let mut processes: Vec<_> = (ids.zip(&recording.processes))
-            .map(|(id, process)| ProcessTracks {
-                source: Some((recording, id)),
+        let mut processes: Vec<_> = (recording.processes.iter())
+            .map(|process| ProcessTracks {
+                recording: Some(recording),
                 start_ns: shift(process.start_ns),
                 end_ns: process.end_ns.map(shift),
                 ..ProcessTracks::new(process.pid, or_unnamed(&process.name))
@@ -105,6 +129,9 @@ impl<'a> Timeline<'a> {
             if !track.slices.is_empty() {
                 processes[thread.process as usize].tracks.push(track);
             }
+        }
+        for mapping in &recording.mappings {
+            processes[mapping.process as usize].mappings.push(mapping);
         }
         for counter in &recording.counters {
             if window.contains(&counter.time_ns) {
@@ -169,7 +196,8 @@ impl<'a> Timeline<'a> {
 impl<'a> ProcessTracks<'a> {
     fn new(pid: Pid, name: &'a str) -> Self {
         Self {
-            source: None,
+            recording: None,
+            mappings: Vec::new(),
             pid,
             name,
             start_ns: 0,
