@@ -2,13 +2,15 @@
 
 use std::fmt::{self, Write};
 
-use cpp_demangle::DemangleOptions;
+use cpp_demangle::{DemangleOptions, ParseOptions};
 
 use super::shorten::shorten;
 use crate::model::text::printable_bytes;
 
 /// A few hundred mangled bytes can stand for gigabytes.
-const LONGEST_DEMANGLED: usize = 32 << 10;
+const LONGEST_DEMANGLED: usize = 64 << 10;
+/// Deep enough for Boost, and shallow enough for a thread's stack.
+const DEEPEST_NESTING: u32 = 320;
 
 /// What compilers append, after a dot, to a part or a specialised copy of a function.
 const CLONE_MARKS: [&str; 12] = [
@@ -83,8 +85,11 @@ fn cpp(name: &str) -> Option<String> {
     // Some of gcc's signatures defeat the demangler, but the name comes first and ends in `E`.
     let starts = mangled.match_indices('E').map(|(at, _)| &mangled[..=at]);
     let mut attempts = std::iter::once(mangled).chain(starts.take(32));
-    let symbol = attempts.find_map(|text| cpp_demangle::Symbol::new(text.as_bytes()).ok())?;
+    let limit = ParseOptions::default().recursion_limit(DEEPEST_NESTING);
+    let symbol =
+        attempts.find_map(|text| cpp_demangle::Symbol::new_with_options(text, &limit).ok())?;
     let options = DemangleOptions::new()
+        .recursion_limit(DEEPEST_NESTING)
         .no_params()
         .no_return_type()
         .hide_expression_literal_types();
@@ -180,6 +185,20 @@ mod tests {
                 let name = readable(raw);
                 assert!(name.len() < 400 && !name.contains(char::is_control));
             });
+        }
+    }
+
+    #[test]
+    fn endless_nesting_does_not_overflow_the_stack() {
+        for (start, nested) in [
+            ("_Z1fI", "1aI"),
+            ("_Z1fIX", "ng"),
+            ("_Z", "Z"),
+            ("_Z1f", "PF"),
+            ("_R", "Nv"),
+        ] {
+            let raw = format!("{start}{}", nested.repeat(10_000));
+            assert!(readable(raw.as_bytes()).starts_with(start));
         }
     }
 
