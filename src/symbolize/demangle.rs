@@ -9,7 +9,7 @@ use crate::model::text::printable_bytes;
 
 /// A few hundred mangled bytes can stand for gigabytes.
 const LONGEST_DEMANGLED: usize = 64 << 10;
-/// Deep enough for Boost, and shallow enough for a thread's stack.
+/// Enough for Boost.
 const DEEPEST_NESTING: u32 = 320;
 
 /// What compilers append, after a dot, to a part or a specialised copy of a function.
@@ -32,11 +32,18 @@ const CLONE_MARKS: [&str; 12] = [
 pub fn readable(raw: &[u8]) -> String {
     let raw = printable_bytes(raw);
     let name = without_clone_marks(&raw);
-    let demangled = rust(name).or_else(|| cpp(name));
+    let demangled = rust(name).or_else(|| with_deep_stack(|| cpp(name)));
     // glibc calls its own functions by hidden aliases, which is what DWARF records.
     let plain = || name.strip_prefix("__GI_").unwrap_or(name);
     let name = demangled.as_deref().unwrap_or_else(plain);
     shorten(&printable_bytes(name.as_bytes()))
+}
+
+/// Runs `work` on a stack that holds the C++ demangler at its deepest: its frames are huge.
+/// One call around many names saves making a stack for each.
+pub fn with_deep_stack<T>(work: impl FnOnce() -> T) -> T {
+    const NEEDED: usize = 32 << 20;
+    stacker::maybe_grow(NEEDED, NEEDED + (4 << 20), work)
 }
 
 fn without_clone_marks(name: &str) -> &str {

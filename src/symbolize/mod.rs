@@ -135,13 +135,15 @@ impl Symbolizer {
             return Answers::default();
         };
         let mut answers = Answers::default();
-        answers.extend(wanted.variables.iter().map(|&at| (at, names.variable(at))));
-        answers.extend(
-            wanted
-                .code
-                .iter()
-                .map(|&at| (at, names.code(at, &mut search))),
-        );
+        demangle::with_deep_stack(|| {
+            answers.extend(wanted.variables.iter().map(|&at| (at, names.variable(at))));
+            answers.extend(
+                wanted
+                    .code
+                    .iter()
+                    .map(|&at| (at, names.code(at, &mut search))),
+            );
+        });
         self.cache.put(module, names.weight(), names);
         answers
     }
