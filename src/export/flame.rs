@@ -26,6 +26,8 @@ const MOST_BOXES: usize = 100_000;
 const MOST_TEXT: usize = 32 << 20;
 const LONGEST_NAME: usize = 1000;
 const LEGEND_HEIGHT: usize = 22;
+/// For the boxes that stand for no frame.
+const NEUTRAL: [u8; 3] = [242, 236, 216];
 
 /// A colour, and what it means. One with no meaning is left out of the legend.
 pub struct Shade(pub [u8; 3], pub &'static str);
@@ -52,10 +54,9 @@ impl Flame<'_> {
         if lines.is_empty() {
             return self.write_empty(out);
         }
-        let grey = |level| colour([level; 3]);
-        palette.insert("", grey(220));
+        palette.insert("", colour(NEUTRAL));
         options.palette_map = Some(&mut palette);
-        options.bgcolors = Some(BackgroundColor::Flat(grey(250)));
+        options.bgcolors = Some(BackgroundColor::Flat(colour([250; 3])));
         options.title = self.title.clone();
         options.subtitle = Some(match cut_at {
             Some(depth) => format!("{}. Drawn to a depth of {depth}.", self.subtitle),
@@ -144,7 +145,7 @@ impl Flame<'_> {
             }
         }
         if undrawn > 0 {
-            palette.insert("[too narrow to draw]", colour([220; 3]));
+            palette.insert("[too narrow to draw]", colour(NEUTRAL));
             lines += &format!("[too narrow to draw] {undrawn}\n");
         }
         lines

@@ -14,6 +14,7 @@ pub fn duration(nanoseconds: u64) -> String {
         seconds @ 100.0.. => format!("{seconds:.0} s"),
         seconds @ 1.0.. => format!("{seconds:.2} s"),
         seconds @ 0.01.. => format!("{:.0} ms", seconds * 1e3),
+        0.0 => "0".to_owned(),
         seconds => format!("{:.1} ms", seconds * 1e3),
     }
 }
