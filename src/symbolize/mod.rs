@@ -2,6 +2,7 @@
 
 mod advice;
 mod cache;
+mod cpp;
 mod debuginfod;
 mod demangle;
 mod dwarf;
@@ -21,6 +22,7 @@ use std::path::PathBuf;
 use rustc_hash::FxHashMap;
 
 use self::cache::Cache;
+use self::cpp::CppDemangler;
 use self::elf::ElfNames;
 use self::search::{Places, Search};
 use crate::binary::Source;
@@ -43,6 +45,7 @@ pub struct Symbolizer {
     options: Options,
     places: Places,
     cache: Cache<ElfNames>,
+    demangler: CppDemangler,
 }
 
 /// The addresses of one module that need names.
@@ -68,6 +71,7 @@ impl Symbolizer {
         Self {
             places: Places::new(&options),
             cache: Cache::default(),
+            demangler: CppDemangler::default(),
             options,
         }
     }
@@ -135,16 +139,20 @@ impl Symbolizer {
             return Answers::default();
         };
         let mut answers = Answers::default();
-        demangle::with_deep_stack(|| {
-            answers.extend(wanted.variables.iter().map(|&at| (at, names.variable(at))));
-            answers.extend(
-                wanted
-                    .code
-                    .iter()
-                    .map(|&at| (at, names.code(at, &mut search))),
-            );
-        });
+        answers.extend(wanted.variables.iter().map(|&at| (at, names.variable(at))));
+        answers.extend(
+            wanted
+                .code
+                .iter()
+                .map(|&at| (at, names.code(at, &mut search))),
+        );
         self.cache.put(module, names.weight(), names);
+        let symbols = answers.values_mut().flat_map(|answer| match answer {
+            Answer::Named(symbols) => &mut symbols[..],
+            Answer::Nameless { .. } => &mut [],
+        });
+        self.demangler
+            .demangle(symbols.map(|symbol| &mut symbol.name));
         answers
     }
 

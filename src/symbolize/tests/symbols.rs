@@ -33,6 +33,15 @@ fn mini_debug_info_adds_to_the_dynamic_symbols() {
     assert_eq!(names, ["fetch", "first_private"]);
 }
 
+#[test]
+fn cpp_names_are_demangled() {
+    let workshop = Workshop::with("cc -Douter=_ZN2ns5outerEi -O2 -g $SRC/inlined.c -o app");
+    let names = workshop
+        .case("app", &[workshop.address("app", "probe")])
+        .names();
+    assert_eq!(names, [format!("ns::{AT_PROBE}")]);
+}
+
 /// Each `name@plt` that binutils sees, at its first and its fifth byte.
 fn stubs(workshop: &Workshop, objdump: &str) -> (Vec<u64>, Vec<String>) {
     let labels = workshop.run(&format!(
