@@ -47,12 +47,20 @@ fn without_clone_marks(name: &str) -> &str {
 }
 
 fn rust(name: &str) -> Option<String> {
-    // The older mangling is also valid C++, which the hash tells it from.
-    let has_hash = name.len() > 20 && name.as_bytes()[name.len() - 20..].starts_with(b"17h");
-    if !name.starts_with("_R") && !has_hash {
-        return None;
-    }
-    let demangled = rustc_demangle::try_demangle(name).ok()?;
+    // LLVM numbers its copies of a function, after a dot.
+    let mangled = match name.starts_with("_R") {
+        true => name.split('.').next()?,
+        // The older mangling is also valid C++, which its closing hash tells it from.
+        false => {
+            let (path, _) = name.rsplit_once('E')?;
+            let hash = path
+                .get(path.len().checked_sub(19)?..)?
+                .strip_prefix("17h")?;
+            u64::from_str_radix(hash, 16).ok()?;
+            &name[..=path.len()]
+        }
+    };
+    let demangled = rustc_demangle::try_demangle(mangled).ok()?;
     let mut text = Bounded::default();
     write!(text, "{demangled:#}").ok()?;
     Some(without_type_brackets(text.0))
@@ -93,7 +101,7 @@ mod tests {
     use super::*;
     use crate::testing::for_all_damage;
 
-    const EXAMPLES: [(&str, &str); 9] = [
+    const EXAMPLES: [(&str, &str); 10] = [
         ("f", "f"),
         ("parse.part.0.cold", "parse"),
         ("__GI___clone", "__clone"),
@@ -107,7 +115,8 @@ mod tests {
             "_ZN3app4main28_$u7b$$u7b$closure$u7d$$u7d$17h0123456789abcdefE",
             "app::main::{{closure}}",
         ),
-        ("_RNvMCs1234_3appNtB2_4Pool3run", "app::Pool::run"),
+        ("_ZN3app3run17h0123456789abcdefE.17", "app::run"),
+        ("_RNvMCs1234_3appNtB2_4Pool3run.17", "app::Pool::run"),
         (
             "_RNvXCs1234_3appNtB2_4PoolNtB2_4Work3run",
             "<app::Pool as app::Work>::run",
