@@ -43,6 +43,8 @@ pub enum Observation {
     Maps {
         pid: Pid,
         tid: Pid,
+        /// Never used for other mappings, of this or another process.
+        version: u64,
         regions: Vec<Region>,
     },
     Snapshot(Snapshot),
@@ -134,6 +136,8 @@ pub struct StackCopy {
     pub pieces: Vec<(u64, Vec<u8>)>,
     /// Return addresses inside the kernel, innermost first.
     pub kernel_frames: Vec<u64>,
+    /// Nothing has checked that this is enough, so a [`Retake`] could do better.
+    pub is_unchecked: bool,
 }
 
 impl StackCopy {
@@ -142,6 +146,7 @@ impl StackCopy {
             registers,
             pieces,
             kernel_frames: Vec::new(),
+            is_unchecked: false,
         }
     }
 
@@ -161,34 +166,30 @@ pub fn word_in((start, bytes): &(u64, Vec<u8>), address: u64) -> Option<u64> {
 pub struct Retake {
     pub tid: Pid,
     pub since: Tick,
-    pub need: Need,
+    /// It lacked memory that only a walk finds, such as another stack.
+    pub needs_walk: bool,
 }
 
-/// What a snapshot lacked.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Need {
-    /// A register that only a stop gives.
-    Registers,
-    /// Memory that only a walk finds, such as another stack.
-    Memory,
-    /// A mapping newer than the last ones seen.
-    Maps,
-}
-
-/// Lets an engine find out which memory a stack occupies without knowing how to unwind.
+/// Lets an engine find out what a stack needs without knowing how to unwind.
 pub trait Scout: Send {
     /// Walks with the tables that are already loaded, so that `memory` sees every word needed.
-    fn walk(&mut self, pid: Pid, registers: &Registers, memory: &mut dyn Memory) -> Scouted;
+    /// `None` if a table or this version of the process's mappings wasn't ready.
+    fn walk(
+        &mut self,
+        maps: (Pid, u64),
+        registers: &Registers,
+        memory: &mut dyn Memory,
+    ) -> Option<Scouted>;
 }
 
 /// The outcome of [`Scout::walk`].
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Scouted {
-    /// The walk went straight up one stack, to a root at this sp.
-    Top(u64),
-    Done,
-    /// A table or a mapping was not ready.
-    NotReady,
+pub struct Scouted {
+    pub end: StackEnd,
+    /// The root's sp, if the walk went straight up to it.
+    pub top: Option<u64>,
+    /// A hash of the frames.
+    pub fingerprint: u64,
 }
 
 /// A target's memory, as an unwinder reads it.

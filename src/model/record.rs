@@ -206,7 +206,8 @@ pub enum State {
     Blocked = 1,
     DiskWait = 2,
     Stopped = 3,
-    /// Running in the kernel, where the perf engine may not sample. It has no stack.
+    /// Running in the kernel, with no stack to be had: the perf engine may not sample there, or
+    /// the thread is exiting.
     Kernel = 4,
 }
 
@@ -345,7 +346,7 @@ pub struct Mark {
 pub struct Costs {
     #[prost(uint64, tag = "1")]
     pub ticks: u64,
-    /// Periods that passed without a tick. The next tick's samples stand for them.
+    /// Periods that passed without a tick. The samples before them stand for them.
     #[prost(uint64, tag = "2")]
     pub missed_ticks: u64,
     #[prost(uint64, tag = "3")]

@@ -1,0 +1,56 @@
+//! Notices a transfer that a stop has cut short.
+
+use crate::arch::Call;
+use crate::engine::calls::{self, Cut};
+use crate::sys::memory::Remote;
+use crate::sys::proc::Task;
+
+/// Pipes and sockets take this much whole or not at all, and devices make it up in one go.
+const PAGE: u64 = 4096;
+/// No call moves more than this.
+const LARGEST_TRANSFER: u64 = 0x7fff_f000;
+const ENDLESS_DEVICES: [&str; 3] = ["/dev/zero", "/dev/urandom", "/dev/random"];
+
+/// Whether a call that has just returned would have moved more without the stop.
+pub fn was_cut(task: Task, call: &Call) -> bool {
+    let (arguments, remote) = (call.arguments, Remote::of(task.tid));
+    let (fd, Ok(moved @ 1..LARGEST_TRANSFER)) = (arguments[0] as i32, u64::try_from(call.result))
+    else {
+        return false;
+    };
+    let is_short = |asked: u64| moved < asked && asked > PAGE;
+    let has_flag = |at: usize, flag| arguments[at] as i32 & flag != 0;
+    let would_wait = |flags: Option<usize>| {
+        !flags.is_some_and(|at| has_flag(at, libc::MSG_DONTWAIT))
+            && (task.descriptor_flags(fd)).is_some_and(|flags| flags & libc::O_NONBLOCK == 0)
+    };
+    match calls::traits(call.number).cut {
+        Cut::Write(flags) => is_short(arguments[2]) && would_wait(flags),
+        Cut::WriteVector => is_short(total(remote, arguments[1], arguments[2])) && would_wait(None),
+        Cut::WriteMessage => {
+            let message = remote.words(arguments[1]);
+            message.is_some_and(|[_, _, parts, count]| is_short(total(remote, parts, count)))
+                && would_wait(Some(2))
+        }
+        Cut::Read => {
+            is_short(arguments[2])
+                && moved.is_multiple_of(64)
+                && (task.descriptor(fd)).is_some_and(|name| ENDLESS_DEVICES.contains(&&*name))
+        }
+        Cut::Random => is_short(arguments[1]),
+        Cut::Receive(flags) => {
+            call.number == libc::SYS_recvfrom
+                && has_flag(flags, libc::MSG_WAITALL)
+                && moved < arguments[2]
+                && would_wait(Some(flags))
+        }
+        Cut::Whole | Cut::Above(..) | Cut::Unseen => false,
+    }
+}
+
+/// The sum of the lengths in an array of `iovec`.
+fn total(remote: Remote, address: u64, count: u64) -> u64 {
+    let bytes = remote.bytes(address, count.min(1024) as usize * 16);
+    let lengths = bytes.as_chunks().0.iter().skip(1).step_by(2);
+    lengths.fold(0, |sum, &length| sum.saturating_add(u64::from_le_bytes(length)))
+}

@@ -1,0 +1,184 @@
+//! Handles one report. The thread is released as early as can be; the bookkeeping follows.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::event::Event;
+use super::lifecycle::{Edit, Facts};
+use super::stop::Stop;
+use super::{Tracer, cuts, family};
+use crate::arch::{self, SP};
+use crate::engine::job::{Due, Job};
+use crate::engine::targets;
+use crate::model::Pid;
+use crate::model::observation::{Stack, StackCopy, Wait};
+use crate::model::record::State;
+use crate::model::registers::Registers;
+use crate::sys::clock;
+use crate::sys::proc::Task;
+use crate::sys::ptrace::{self, Release};
+use crate::sys::wait::{self, Report};
+
+const CONCEDED: &str = "a socket call in {} failed with EINTR: its timeout can't be read here, \
+    so it can't safely be restarted; allow pidfd_getfd, or use --engine perf";
+const CUT: &str = "a stop cut a large read or write in {} short; use --guard-calls to prevent that";
+const CUT_THOUGH_GUARDED: &str = "a large read or write in {} was cut short in spite of \
+    --guard-calls, by an ignored signal or the first stop; use --engine perf to prevent that";
+
+/// A stack that has been copied but not sent.
+pub struct Taken {
+    task: Task,
+    due: Due,
+    wait: Wait,
+    copy: StackCopy,
+    /// When the thread stopped, as far as is known.
+    stopped_at: u64,
+}
+
+impl Tracer {
+    pub(super) fn handle(&mut self, job: &mut Job, tid: Pid, report: Report) {
+        match report {
+            Report::Stopped(status) => self.on_stop(job, tid, Event::decode(status)),
+            Report::Ended => {
+                self.forget(tid);
+                job.end_thread(tid);
+                // The command's status is for the thread that started it.
+                match job.command == Some(tid) {
+                    true => job.has_command_ended = true,
+                    false => wait::reap(tid),
+                }
+                job.end_process(tid);
+            }
+        }
+    }
+
+    fn forget(&mut self, tid: Pid) {
+        let deadline = (self.tracees.remove(&tid)).and_then(|tracee| tracee.state.deadline());
+        self.deadlines.remove(&(deadline.unwrap_or(0), tid));
+    }
+
+    fn on_stop(&mut self, job: &mut Job, tid: Pid, event: Event) {
+        let pid = job.pids.get(&tid).copied().unwrap_or(tid);
+        let mut stop = Stop::new(Task { pid, tid });
+        let is_new = !self.tracees.contains_key(&tid) && event != Event::Exec;
+        if event == Event::Exec {
+            // The thread has taken over the leader's id, and the leader is gone without a word.
+            self.forget(ptrace::former_tid(tid).unwrap_or(tid));
+            self.forget(tid);
+        }
+        let is_unwanted = is_new && !self.with_children && ptrace::is_leader(tid);
+        if is_unwanted || event == Event::Exec && stop.is_foreign() {
+            let _ = ptrace::release(tid, Release::Detach);
+            if !is_unwanted {
+                family::note_exec(job, tid);
+                targets::mark_foreign(job, tid);
+            }
+            return;
+        }
+
+        let is_due = event != Event::Exec && job.thread(tid).is_some_and(|t| t.due.is_some());
+        let registers = is_due.then(|| stop.registers()).flatten();
+        let taken = registers.and_then(|at| copy_stack(job, tid, at.for_unwinding()));
+        let tracee = self.add(tid);
+        let (deadline_before, was_interrupted) = (tracee.state.deadline(), tracee.state.is_interrupted);
+        let actions = tracee.state.on(event, &mut stop);
+        let is_entry = event == Event::Call && tracee.state.is_inside_call();
+        if is_entry || !tracee.state.is_inside_call() {
+            let registers = is_entry.then(|| stop.registers()).flatten();
+            tracee.at_entry = registers.map(|registers| Box::new(registers.for_unwinding()));
+        }
+        let deadline = tracee.state.deadline();
+        stop.carry_out(actions);
+
+        if let Some(taken) = taken {
+            job.pauses.add(clock::now().saturating_sub(taken.stopped_at));
+            taken.send(job);
+        }
+        self.deadlines.remove(&(deadline_before.unwrap_or(0), tid));
+        self.deadlines.extend(deadline.map(|deadline| (deadline, tid)));
+        if matches!(actions.edit, Some(Edit::Concede(_))) {
+            job.warn("conceded", pid, CONCEDED);
+        }
+        match event {
+            _ if is_new => family::adopt(job, tid, stop.sp()),
+            Event::Exec => family::note_exec(job, tid),
+            Event::Trap | Event::Signal(_) => check_for_cut(job, &mut stop, event),
+            Event::Call if was_interrupted && !is_entry => check_for_cut(job, &mut stop, event),
+            _ => {}
+        }
+        if job.command == Some(pid) {
+            tell_of_command(job, event);
+        }
+    }
+}
+
+/// Pays what is due, from a thread that can't change its stack for now.
+pub fn copy_stack(job: &mut Job, tid: Pid, registers: Registers) -> Option<Taken> {
+    let process = job.processes.get_mut(job.pids.get(&tid)?)?;
+    let thread = process.threads.get_mut(&tid)?;
+    let mut due = thread.due.take()?;
+    let mut stopped_at = due.asked_at;
+    if !thread.is_busy {
+        // It may have waited long for a CPU to stop on, and may wait as long to go on.
+        let (before, noticed_at) = (thread.count, clock::now());
+        process.census.recount(thread);
+        let spent = |count: crate::sys::proc::RunCount| count.run_ns + count.queued_ns;
+        stopped_at = noticed_at.min(stopped_at + spent(thread.count).saturating_sub(spent(before)));
+        thread.rests_at = (due.blocked.is_none() && !job.settings.suspend_always).then_some(thread.count);
+    }
+    let (memory, copier) = (&process.memory, &mut job.copier);
+    let (copy, wait) = match due.blocked.take() {
+        Some((entry, wait)) if registers.get(SP) == Some(entry.sp) => {
+            thread.was_woken = true;
+            (copier.copy_and_learn(memory, thread, registers, entry), wait)
+        }
+        _ => {
+            let copy = copier.copy_quickly(memory, thread, registers);
+            (copy, Wait::plain(State::Running))
+        }
+    };
+    Some(Taken {
+        task: thread.task,
+        due,
+        wait,
+        copy,
+        stopped_at,
+    })
+}
+
+impl Taken {
+    pub fn send(self, job: &mut Job) {
+        if let Some(process) = job.processes.get_mut(&self.task.pid)
+            && !process.memory.has_code_at(self.copy.registers.pc)
+        {
+            process.memory.is_stale = true;
+            (job.copier).update_maps(&mut process.memory, self.task, &job.channel);
+        }
+        let stack = Stack::Copied(Box::new(self.copy));
+        job.snapshot(self.task.tid, self.due.since, self.wait, stack);
+    }
+}
+
+fn check_for_cut(job: &mut Job, stop: &mut Stop, event: Event) {
+    let Some(mut call) = stop.finished_call() else {
+        return;
+    };
+    if !arch::REMEMBERS_CALL {
+        let seen = job.thread(stop.task.tid).and_then(|thread| thread.entry);
+        let seen = seen.filter(|entry| (entry.sp, entry.pc) == (call.sp, call.pc));
+        call.arguments[0] = seen.and_then(|entry| entry.call).map_or(u64::MAX, |c| c.1[0]);
+    }
+    if cuts::was_cut(stop.task, &call) && !matches!(event, Event::Signal(s) if stop.has_handler(s)) {
+        job.costs.cut_transfers += 1;
+        let text = if job.settings.guard_calls { CUT_THOUGH_GUARDED } else { CUT };
+        job.warn("cut", stop.task.pid, text);
+    }
+}
+
+/// The main thread passes signals on to the command, and stops when it does.
+fn tell_of_command(job: &Job, event: Event) {
+    match event {
+        Event::Signal(signal) => job.channel.note_delivery(signal, clock::now()),
+        Event::GroupStop(signal) => job.channel.stop_signal.store(signal, Relaxed),
+        _ => job.channel.stop_signal.store(0, Relaxed),
+    }
+}

@@ -1,0 +1,274 @@
+//! The backend that stops running threads with ptrace.
+
+mod cuts;
+mod event;
+mod family;
+mod handle;
+mod lifecycle;
+#[cfg(test)]
+mod lifecycle_tests;
+mod seize;
+mod stop;
+mod timeouts;
+
+use std::collections::BTreeSet;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use anyhow::Result;
+use nix::sys::signal::Signal;
+use nix::sys::signalfd::SignalFd;
+use rustc_hash::FxHashMap;
+
+use self::lifecycle::{Limit, State};
+use super::calls::{self, Effect};
+use super::job::{Due, Job};
+use super::{Backend, Settings, refusal};
+use crate::arch::Call;
+use crate::model::Pid;
+use crate::model::observation::{Stack, Wait};
+use crate::model::record::{self, StackEnd};
+use crate::model::registers::Registers;
+use crate::sys::clock::{self, MICROSECOND, MILLISECOND};
+use crate::sys::proc::{Entry, Task};
+use crate::sys::{ptrace, signals, wait};
+
+/// A thread on another CPU stops sooner than this one could go to sleep and wake again.
+const SPIN: u64 = 80 * MICROSECOND;
+/// After this, a thread's sample says that it did not stop.
+const PATIENCE: u64 = 100 * MILLISECOND;
+/// At the end, an interrupt that is still on its way is waited for this long.
+const LAST_PATIENCE: u64 = 500 * MILLISECOND;
+/// With more tracees than this, asking for any report takes too long to do on every tick.
+const MANY_TRACEES: usize = 256;
+const LONGEST_SCAN_GAP: u64 = 100 * MILLISECOND;
+const REPORTS_PER_SCAN: usize = 64;
+
+pub struct Tracer {
+    tracees: FxHashMap<Pid, Tracee>,
+    child_signals: SignalFd,
+    /// When restarted calls are due to time out.
+    deadlines: BTreeSet<(u64, Pid)>,
+    /// Signals merge, so one for a stop that has been handled may stand for others too.
+    scan_at: u64,
+    with_children: bool,
+    guards: bool,
+}
+
+struct Tracee {
+    state: State,
+    /// The registers at its entry into the call that it is in.
+    at_entry: Option<Box<Registers>>,
+    /// The SIGCHLD for its last stop, which we asked for, may still be unread.
+    is_expected: bool,
+}
+
+impl Tracer {
+    pub fn new(settings: &Settings) -> Result<Self> {
+        Ok(Self {
+            tracees: FxHashMap::default(),
+            child_signals: signals::divert(&Signal::SIGCHLD.into())?,
+            deadlines: BTreeSet::new(),
+            scan_at: u64::MAX,
+            with_children: settings.with_children,
+            guards: settings.guard_calls,
+        })
+    }
+
+    fn add(&mut self, tid: Pid) -> &mut Tracee {
+        self.tracees.entry(tid).or_insert(Tracee {
+            state: State::new(self.guards),
+            at_entry: None,
+            is_expected: false,
+        })
+    }
+
+    /// Handles the thread's report, if it has one.
+    fn poll(&mut self, job: &mut Job, tid: Pid) -> bool {
+        let report = wait::peek(tid);
+        report.inspect(|&report| self.handle(job, tid, report)).is_some()
+    }
+
+    fn poll_all(&mut self, job: &mut Job) {
+        for tid in self.tracees.keys().copied().collect::<Vec<_>>() {
+            self.poll(job, tid);
+        }
+    }
+
+    fn scan(&mut self, job: &mut Job) {
+        self.scan_at = u64::MAX;
+        for _ in 0..REPORTS_PER_SCAN {
+            match wait::peek_any() {
+                Some((tid, report)) if !job.has_command_ended => self.handle(job, tid, report),
+                _ => return,
+            }
+        }
+        // The kernel looks in a fixed order, so a thread that stops without end could starve others.
+        self.poll_all(job);
+        self.scan_at = 0;
+    }
+
+    fn interrupt(&mut self, tid: Pid) {
+        if let Some(tracee) = self.tracees.get_mut(&tid) {
+            tracee.is_expected = true;
+            tracee.state.is_interrupted = ptrace::interrupt(tid).is_ok();
+        }
+    }
+
+    fn request(&mut self, job: &mut Job, tid: Pid, due: Due) {
+        let is_prompt = due.is_prompt;
+        let Some(thread) = job.thread(tid) else {
+            return;
+        };
+        thread.due = Some(due);
+        if self.poll(job, tid) {
+            return;
+        }
+        // Its stack can't change before it leaves the call, and then it stops.
+        if let Some(registers) = self.registers_in_call(tid) {
+            if let Some(taken) = handle::copy_stack(job, tid, registers) {
+                taken.send(job);
+            }
+            return;
+        }
+        self.interrupt(tid);
+        let until = clock::now() + SPIN;
+        while is_prompt && !self.poll(job, tid) && clock::now() < until {}
+    }
+}
+
+impl Backend for Tracer {
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.child_signals.as_fd()
+    }
+
+    fn wake_at(&self) -> u64 {
+        let deadline = self.deadlines.first().map_or(u64::MAX, |&(time, _)| time);
+        deadline.min(self.scan_at)
+    }
+
+    fn await_exec(&mut self, pid: Pid) -> Result<()> {
+        let seized = ptrace::seize(pid, self.with_children);
+        seized.map_err(|errno| refusal::explain(Task::leader(pid), errno))?;
+        self.add(pid);
+        Ok(())
+    }
+
+    fn attach(&mut self, job: &mut Job, pid: Pid) -> Result<()> {
+        let stat = Task::leader(pid).stat_once()?;
+        let seized = seize::seize_process(pid, self.with_children)?;
+        if !seized.is_empty() {
+            job.found_process(pid, &stat);
+        }
+        for tid in seized {
+            self.add(tid);
+            job.start_thread(Task { pid, tid }, None);
+        }
+        Ok(())
+    }
+
+    fn pump(&mut self, job: &mut Job) {
+        let now = clock::now();
+        if let Ok(Some(signal)) = self.child_signals.read_signal() {
+            let tid = signal.ssi_pid as Pid;
+            let tracee = self.tracees.get_mut(&tid);
+            let is_expected = tracee.is_some_and(|tracee| std::mem::take(&mut tracee.is_expected));
+            self.poll(job, tid);
+            let gap = match self.tracees.len() {
+                count @ MANY_TRACEES.. if is_expected => count as u64 * 10 * MICROSECOND,
+                _ => 0,
+            };
+            self.scan_at = self.scan_at.min(now + gap.min(LONGEST_SCAN_GAP));
+        }
+        if self.scan_at <= now {
+            self.scan(job);
+        }
+        while let Some(&(time, tid)) = self.deadlines.first().filter(|first| first.0 <= now) {
+            self.deadlines.remove(&(time, tid));
+            if !self.poll(job, tid) {
+                self.interrupt(tid);
+            }
+        }
+    }
+
+    fn sample_running(&mut self, job: &mut Job, tid: Pid, due: Due) {
+        let Some(thread) = job.thread(tid) else {
+            return;
+        };
+        let Some(earlier) = &thread.due else {
+            return self.request(job, tid, due);
+        };
+        let (since, is_late) = (earlier.since, due.asked_at - earlier.asked_at > PATIENCE);
+        let is_covered = thread.latest.as_ref().is_some_and(|latest| latest.0 == since);
+        if !self.poll(job, tid) && is_late && !is_covered {
+            give_up(job, tid, since);
+        }
+    }
+
+    fn stop_blocked(&mut self, job: &mut Job, tid: Pid, due: Due) {
+        let Some((task, (entry, wait))) = job.thread(tid).map(|t| t.task).zip(due.blocked.as_ref())
+        else {
+            return;
+        };
+        let is_parked = self.tracees.get(&tid).is_some_and(|t| t.state.is_parked);
+        if is_parked || wait.state == record::State::Blocked && survives_stop(task, entry) {
+            self.request(job, tid, due);
+        }
+    }
+
+    fn holds(&self, tid: Pid) -> bool {
+        (self.tracees.get(&tid)).is_none_or(|tracee| !tracee.state.is_parked)
+    }
+
+    fn registers_in_call(&self, tid: Pid) -> Option<Registers> {
+        self.tracees.get(&tid)?.at_entry.as_deref().copied()
+    }
+
+    /// An interrupt that lands once we are gone would leave its EINTR in place.
+    fn finish(&mut self, job: &mut Job) {
+        let until = clock::now() + if job.settings.once { PATIENCE } else { LAST_PATIENCE };
+        self.poll_all(job);
+        loop {
+            let interrupted = self.tracees.iter().filter(|(_, t)| t.state.is_interrupted);
+            let mut waiting: Vec<Pid> = interrupted.map(|(&tid, _)| tid).collect();
+            waiting.retain(|&tid| self.poll(job, tid) || can_stop_soon(tid));
+            if waiting.is_empty() || clock::now() > until {
+                break;
+            }
+            self.pump(job);
+            clock::sleep_until(clock::now() + MILLISECOND, [self.descriptor()]);
+        }
+        for tid in job.pids.keys().copied().collect::<Vec<_>>() {
+            let due = job.thread(tid).and_then(|thread| thread.due.take());
+            if let Some(due) = due.filter(|due| due.blocked.is_none()) {
+                give_up(job, tid, due.since);
+            }
+        }
+        self.pump(job);
+    }
+}
+
+fn give_up(job: &mut Job, tid: Pid, since: crate::model::Tick) {
+    let running = Wait::plain(record::State::Running);
+    job.snapshot(tid, since, running, Stack::Missing(StackEnd::DidNotStop));
+}
+
+fn can_stop_soon(tid: Pid) -> bool {
+    let stat = Task::leader(tid).stat_once();
+    stat.is_ok_and(|stat| matches!(stat.state, b'R' | b't'))
+}
+
+/// Whether a thread that is asleep here would not notice a stop.
+fn survives_stop(task: Task, entry: &Entry) -> bool {
+    let Some((number, arguments)) = entry.call else {
+        return false;
+    };
+    let call = Call {
+        number,
+        arguments,
+        ..Call::default()
+    };
+    let traits = calls::traits(number);
+    traits.effect != Effect::Unknown
+        && !traits.may_be_partway(&arguments)
+        && timeouts::limit(task, &call) != Limit::Unknown
+}

@@ -1,0 +1,137 @@
+//! A stopped thread: answers the lifecycle's questions and carries out its actions.
+
+use super::lifecycle::{Actions, Edit, Facts, Limit};
+use super::timeouts;
+use crate::arch::{self, CALL_INSTRUCTION, Call, UserRegisters};
+use crate::engine::calls::{self, Effect};
+use crate::model::Pid;
+use crate::sys::memory::Remote;
+use crate::sys::proc::{Status, Task, TaskFile};
+use crate::sys::{clock, ptrace};
+
+pub struct Stop {
+    pub task: Task,
+    /// Read on first use. The inner `None` is for a thread that has been killed, or is 32-bit.
+    registers: Option<Option<UserRegisters>>,
+    is_foreign: bool,
+}
+
+impl Stop {
+    pub fn new(task: Task) -> Self {
+        Self {
+            task,
+            registers: None,
+            is_foreign: false,
+        }
+    }
+
+    fn tid(&self) -> Pid {
+        self.task.tid
+    }
+
+    /// As they were when the thread stopped.
+    pub fn registers(&mut self) -> Option<UserRegisters> {
+        *self.registers.get_or_insert_with(|| {
+            let mut registers = UserRegisters::ZERO;
+            let size = ptrace::read_registers(self.task.tid, &mut registers.0).ok()?;
+            self.is_foreign = size != size_of::<UserRegisters>();
+            (!self.is_foreign).then_some(registers)
+        })
+    }
+
+    /// Whether the thread runs 32-bit code.
+    pub fn is_foreign(&mut self) -> bool {
+        self.registers();
+        self.is_foreign
+    }
+
+    /// The call that the thread was leaving, if its registers have been read.
+    pub fn finished_call(&self) -> Option<Call> {
+        let call = self.registers??.call();
+        if calls::traits(call.number).effect == Effect::Unknown {
+            return None;
+        }
+        (arch::REMEMBERS_CALL || self.follows_call_instruction(&call)).then_some(call)
+    }
+
+    /// The stack pointer, if the registers have been read.
+    pub fn sp(&self) -> Option<u64> {
+        Some(self.registers??.sp())
+    }
+
+    /// Every step fails only if the thread has been killed, and then needs no release.
+    pub fn carry_out(&mut self, actions: Actions) {
+        if let Some(edit) = actions.edit
+            && let Some(mut registers) = self.registers()
+        {
+            match edit {
+                Edit::Restart(call) => registers.restart(&call),
+                Edit::Finish(call, result) => registers.finish(&call, result),
+                Edit::Concede(call) => registers.finish(&call, call.result),
+                Edit::Skip(call) => registers.rewind(&call),
+            }
+            let _ = ptrace::write_registers(self.tid(), &mut registers.0);
+            if matches!(edit, Edit::Skip(_)) && !arch::REMEMBERS_CALL {
+                let _ = ptrace::write_call_number(self.tid(), -1);
+            }
+        }
+        if actions.interrupt {
+            let _ = ptrace::interrupt(self.tid());
+        }
+        let _ = ptrace::release(self.tid(), actions.release);
+    }
+
+    fn follows_call_instruction(&self, call: &Call) -> bool {
+        let length = CALL_INSTRUCTION.len();
+        let before = call.pc.wrapping_sub(length as u64);
+        Remote::of(self.tid()).bytes(before, length) == CALL_INSTRUCTION
+    }
+
+    /// arm64 keeps a call's first argument to itself, but shows it in `/proc` while the thread
+    /// has a call number.
+    fn first_argument(&self, number: i64) -> Option<u64> {
+        ptrace::write_call_number(self.tid(), number as i32).ok()?;
+        let entry = self.task.entry(&mut TaskFile::default());
+        ptrace::write_call_number(self.tid(), -1).ok()?;
+        Some(entry.ok()??.call?.1[0])
+    }
+
+    fn status(&self) -> Option<Status> {
+        self.task.status().ok()
+    }
+}
+
+impl Facts for Stop {
+    fn now(&mut self) -> u64 {
+        clock::now()
+    }
+
+    fn call(&mut self) -> Option<(Call, bool)> {
+        let registers = self.registers()?;
+        Some((registers.call(), registers.may_be_entering()))
+    }
+
+    fn interrupted_call(&mut self) -> Option<Call> {
+        let mut call = self.registers()?.call();
+        if call.result != -i64::from(libc::EINTR) || call.number < 0 {
+            return None;
+        }
+        if !arch::REMEMBERS_CALL {
+            self.finished_call()?;
+            call.arguments[0] = self.first_argument(call.number)?;
+        }
+        Some(call)
+    }
+
+    fn has_handler(&mut self, signal: i32) -> bool {
+        (self.status()).is_none_or(|status| status.has_bit("SigCgt", signal as u32 - 1))
+    }
+
+    fn limit(&mut self, call: &Call) -> Limit {
+        timeouts::limit(self.task, call)
+    }
+
+    fn may_skip_calls(&mut self) -> bool {
+        (self.status()).is_some_and(|status| status.number("Seccomp").unwrap_or(0) == 0)
+    }
+}

@@ -1,0 +1,56 @@
+//! Lends the recorder's tables to the engine, which must never wait for them.
+
+use std::hash::BuildHasher;
+use std::sync::{Arc, Mutex};
+
+use rustc_hash::{FxBuildHasher, FxHashMap};
+
+use crate::model::Pid;
+use crate::model::observation::{Memory, Scout, Scouted};
+use crate::model::record::StackEnd;
+use crate::model::registers::Registers;
+use crate::unwind::{AddressSpace, Walker};
+
+/// Each process's latest address space, and the version of the mappings that it was made from.
+#[derive(Clone, Default)]
+pub struct Spaces(Arc<Mutex<FxHashMap<Pid, (u64, Arc<AddressSpace>)>>>);
+
+impl Spaces {
+    pub(super) fn publish(&self, pid: Pid, latest: Option<(u64, Arc<AddressSpace>)>) {
+        // The old one is dropped after the lock.
+        let _old = self.0.lock().map(|mut spaces| match latest {
+            Some(latest) => spaces.insert(pid, latest),
+            None => spaces.remove(&pid),
+        });
+    }
+}
+
+pub struct TableScout {
+    spaces: Spaces,
+    walker: Walker,
+}
+
+impl TableScout {
+    pub fn new(spaces: Spaces, walker: Walker) -> Self {
+        let walker = walker.hurried();
+        Self { spaces, walker }
+    }
+}
+
+impl Scout for TableScout {
+    fn walk(
+        &mut self,
+        (pid, version): (Pid, u64),
+        registers: &Registers,
+        memory: &mut dyn Memory,
+    ) -> Option<Scouted> {
+        let latest = self.spaces.0.try_lock().ok()?.get(&pid).cloned();
+        let (_, space) = latest.filter(|latest| latest.0 == version)?;
+        let walk = self.walker.walk(&space, registers, memory);
+        (walk.end != StackEnd::NotSampled).then(|| Scouted {
+            end: walk.end,
+            top: walk.top,
+            fingerprint: FxBuildHasher.hash_one((&walk.frames, walk.end)),
+        })
+    }
+}

@@ -1,0 +1,59 @@
+//! The allowance of open files.
+
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use nix::fcntl::{FcntlArg, fcntl};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+
+static KEPT: AtomicU64 = AtomicU64::new(0);
+static GIVEN: OnceLock<(u64, u64)> = OnceLock::new();
+static LIMIT: OnceLock<u64> = OnceLock::new();
+
+/// The limit on open files, raised as far as allowed on first use.
+pub fn limit() -> u64 {
+    *LIMIT.get_or_init(|| {
+        let (soft, hard) = given_limit();
+        setrlimit(Resource::RLIMIT_NOFILE, hard, hard).map_or(soft, |()| hard)
+    })
+}
+
+/// Makes room for many descriptors at once. Once a process has threads, each doubling of its table
+/// makes the kernel wait for milliseconds.
+pub fn reserve() {
+    let highest = limit().min(1 << 14).saturating_sub(1) as i32;
+    if let Ok(copy) = fcntl(std::io::stderr(), FcntlArg::F_DUPFD_CLOEXEC(highest)) {
+        let _ = nix::unistd::close(copy);
+    }
+}
+
+/// The soft and hard limits that the sampler was started with.
+pub fn given_limit() -> (u64, u64) {
+    *GIVEN.get_or_init(|| getrlimit(Resource::RLIMIT_NOFILE).unwrap_or((1024, 1024)))
+}
+
+/// Permission to keep a file open only to save time. It leaves room for those that must be open.
+pub struct Allowance(());
+
+impl Allowance {
+    pub fn take() -> Option<Self> {
+        Self::leaving((limit() / 2).clamp(96, 2048))
+    }
+
+    /// For a file without which something is lost.
+    pub fn take_needed() -> Option<Self> {
+        Self::leaving((limit() / 4).clamp(24, 512))
+    }
+
+    fn leaving(room: u64) -> Option<Self> {
+        let spare = limit().saturating_sub(room);
+        let allowance = Self(());
+        (KEPT.fetch_add(1, Relaxed) < spare).then_some(allowance)
+    }
+}
+
+impl Drop for Allowance {
+    fn drop(&mut self) {
+        KEPT.fetch_sub(1, Relaxed);
+    }
+}

@@ -1,0 +1,73 @@
+//! Reads another process's memory.
+
+use std::fs::File;
+use std::io::IoSliceMut;
+use std::os::unix::fs::FileExt;
+
+use nix::errno::Errno;
+use nix::sys::uio::{RemoteIoVec, process_vm_readv};
+
+use super::files::Allowance;
+use super::proc::Task;
+use crate::model::Pid;
+
+/// `/proc/PID/mem`. It goes on working where `process_vm_readv` is refused: under some seccomp
+/// filters, and once a process has made itself non-dumpable.
+pub struct MemoryFile {
+    file: File,
+    _allowance: Allowance,
+}
+
+impl MemoryFile {
+    pub fn open(task: Task) -> Option<Self> {
+        Some(Self {
+            _allowance: Allowance::take()?,
+            file: File::open(task.path("mem")).ok()?,
+        })
+    }
+}
+
+/// The memory that a thread sees.
+#[derive(Clone, Copy)]
+pub struct Remote<'a> {
+    pub tid: Pid,
+    pub fallback: Option<&'a MemoryFile>,
+}
+
+impl Remote<'_> {
+    pub fn of(tid: Pid) -> Self {
+        let fallback = None;
+        Self { tid, fallback }
+    }
+
+    /// Fills `buffer` up to the first page that can't be read, and returns how much that was.
+    pub fn read(self, address: u64, buffer: &mut [u8]) -> usize {
+        let remote = RemoteIoVec {
+            base: address as usize,
+            len: buffer.len(),
+        };
+        let tid = nix::unistd::Pid::from_raw(self.tid);
+        let result = process_vm_readv(tid, &mut [IoSliceMut::new(buffer)], &[remote]);
+        match (result, self.fallback) {
+            (Err(Errno::EPERM | Errno::ENOSYS), Some(memory)) => {
+                memory.file.read_at(buffer, address).unwrap_or(0)
+            }
+            _ => result.unwrap_or(0),
+        }
+    }
+
+    /// Up to `length` bytes.
+    pub fn bytes(self, address: u64, length: usize) -> Vec<u8> {
+        let mut bytes = vec![0; length];
+        let read = self.read(address, &mut bytes);
+        bytes.truncate(read);
+        bytes
+    }
+
+    /// Exactly `N` words.
+    pub fn words<const N: usize>(self, address: u64) -> Option<[u64; N]> {
+        let mut words = [[0; 8]; N];
+        let read = self.read(address, words.as_flattened_mut());
+        (read == N * 8).then(|| words.map(u64::from_le_bytes))
+    }
+}

@@ -1,0 +1,15 @@
+//! The kernel's interfaces. All of the crate's `unsafe` is here.
+#![allow(unsafe_code)]
+
+pub mod budget;
+pub mod clock;
+pub mod files;
+pub mod maps;
+pub mod memory;
+pub mod perf;
+pub mod proc;
+pub mod ptrace;
+pub mod signals;
+pub mod socket;
+pub mod spawn;
+pub mod wait;

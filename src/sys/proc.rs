@@ -1,0 +1,289 @@
+//! The small files of `/proc`, read as bytes: names in them need not be UTF-8.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::unix::fs::FileExt;
+use std::str::FromStr;
+
+use super::files::Allowance;
+use crate::model::Pid;
+use crate::model::text::printable_bytes;
+
+/// One of a thread's files, kept open between reads while descriptors are plentiful.
+#[derive(Default)]
+pub struct TaskFile(Option<(File, Allowance)>);
+
+impl TaskFile {
+    fn read<'a>(&mut self, task: Task, name: &str, buffer: &'a mut [u8]) -> io::Result<&'a [u8]> {
+        let length = match &self.0 {
+            Some((file, _)) => file.read_at(buffer, 0)?,
+            None => {
+                let file = File::open(task.path(name))?;
+                let length = file.read_at(buffer, 0)?;
+                self.0 = Allowance::take().map(|allowance| (file, allowance));
+                length
+            }
+        };
+        Ok(&buffer[..length])
+    }
+}
+
+/// A thread of a process.
+#[derive(Clone, Copy, Debug)]
+pub struct Task {
+    pub pid: Pid,
+    pub tid: Pid,
+}
+
+/// The fields of a thread's `stat` that the engine uses.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Stat {
+    pub name: String,
+    pub state: u8,
+    pub parent: Pid,
+    pub is_kernel_thread: bool,
+    pub faults: u64,
+    pub user_ticks: u64,
+    pub system_ticks: u64,
+    pub virtual_size: u64,
+    /// The main thread's first sp; 0 if hidden.
+    pub stack_start: u64,
+    pub cpu: usize,
+}
+
+/// A thread has not run for as long as this stays equal.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct RunCount {
+    pub run_ns: u64,
+    pub queued_ns: u64,
+    pub switches: u64,
+}
+
+/// Where a thread that is not running entered the kernel.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Entry {
+    /// The number and the arguments; `None` outside a system call, as in a page fault.
+    pub call: Option<(i64, [u64; 6])>,
+    pub sp: u64,
+    pub pc: u64,
+}
+
+/// A `status` file.
+pub struct Status(String);
+
+impl Task {
+    pub fn leader(pid: Pid) -> Self {
+        Self { pid, tid: pid }
+    }
+
+    pub fn path(self, name: &str) -> String {
+        format!("/proc/{}/task/{}/{name}", self.pid, self.tid)
+    }
+
+    pub fn stat(self, file: &mut TaskFile) -> io::Result<Stat> {
+        parse_stat(file.read(self, "stat", &mut [0; 1024])?).ok_or_else(malformed)
+    }
+
+    /// Reads `stat` without keeping it open.
+    pub fn stat_once(self) -> io::Result<Stat> {
+        self.stat(&mut TaskFile::default())
+    }
+
+    pub fn schedstat(self, file: &mut TaskFile) -> io::Result<RunCount> {
+        parse_schedstat(file.read(self, "schedstat", &mut [0; 80])?).ok_or_else(malformed)
+    }
+
+    /// `None` if the thread is running.
+    pub fn entry(self, file: &mut TaskFile) -> io::Result<Option<Entry>> {
+        Ok(parse_syscall(file.read(self, "syscall", &mut [0; 256])?))
+    }
+
+    pub fn status(self) -> io::Result<Status> {
+        read_text(&self.path("status")).map(Status)
+    }
+
+    /// What a descriptor refers to: a path, or a name such as `pipe:[4711]`.
+    pub fn descriptor(self, fd: i32) -> Option<String> {
+        let target = std::fs::read_link(self.path(&format!("fd/{fd}"))).ok()?;
+        Some(printable_bytes(target.as_os_str().as_encoded_bytes()))
+    }
+
+    /// The `O_*` flags of a descriptor.
+    pub fn descriptor_flags(self, fd: i32) -> Option<i32> {
+        let info = Status(read_text(&self.path(&format!("fdinfo/{fd}"))).ok()?);
+        i32::from_str_radix(info.field("flags")?, 8).ok()
+    }
+}
+
+impl Status {
+    /// Reads any file of `Name: value` lines.
+    pub fn read(path: &str) -> io::Result<Self> {
+        read_text(path).map(Self)
+    }
+
+    pub fn field(&self, name: &str) -> Option<&str> {
+        let mut lines = self.0.split('\n');
+        lines.find_map(|line| Some(line.strip_prefix(name)?.strip_prefix(':')?.trim()))
+    }
+
+    /// The first number of a field.
+    pub fn number<T: FromStr>(&self, name: &str) -> Option<T> {
+        self.field(name)?.split_whitespace().next()?.parse().ok()
+    }
+
+    /// Whether a bit is set in a hexadecimal mask such as `CapEff`.
+    pub fn has_bit(&self, name: &str, bit: u32) -> bool {
+        let mask = self.field(name).map(|hex| u64::from_str_radix(hex, 16));
+        matches!(mask, Some(Ok(mask)) if mask.checked_shr(bit).unwrap_or(0) & 1 == 1)
+    }
+
+    /// The thread's id as its own pid namespace numbers it.
+    pub fn inner_id(&self) -> Option<Pid> {
+        self.field("NSpid")?.split_whitespace().last()?.parse().ok()
+    }
+
+    /// The same for its process.
+    pub fn inner_pid(&self) -> Option<Pid> {
+        self.field("NStgid")?.split_whitespace().last()?.parse().ok()
+    }
+
+    /// Stands in for `schedstat` on a kernel without it.
+    pub fn run_count(&self) -> RunCount {
+        let count = |name| self.number::<u64>(name).unwrap_or(0);
+        let running = self.field("State").is_some_and(|s| s.starts_with('R'));
+        let switches = count("voluntary_ctxt_switches") + count("nonvoluntary_ctxt_switches");
+        RunCount {
+            switches: switches * 2 + u64::from(running),
+            ..RunCount::default()
+        }
+    }
+}
+
+/// The threads that a process has now.
+pub fn threads(pid: Pid) -> Vec<Pid> {
+    numbered_entries(&format!("/proc/{pid}/task"))
+}
+
+/// The processes that exist now.
+pub fn processes() -> Vec<Pid> {
+    numbered_entries("/proc")
+}
+
+/// A process's arguments, the first 64 KB of them.
+pub fn arguments(pid: Pid) -> Vec<String> {
+    let bytes = read_bytes(&format!("/proc/{pid}/cmdline")).unwrap_or_default();
+    let words = bytes.split(|&byte| byte == 0).filter(|word| !word.is_empty());
+    words.map(printable_bytes).collect()
+}
+
+/// Whether `schedstat` exists and counts.
+pub fn has_schedstat() -> bool {
+    let count = Task::leader(std::process::id() as Pid).schedstat(&mut TaskFile::default());
+    count.is_ok_and(|count| count.switches > 0)
+}
+
+/// A number from `/proc/sys/kernel`.
+pub fn kernel_setting(name: &str) -> Option<i64> {
+    let text = read_text(&format!("/proc/sys/kernel/{name}")).ok()?;
+    text.trim().parse().ok()
+}
+
+fn numbered_entries(directory: &str) -> Vec<Pid> {
+    let entries = std::fs::read_dir(directory).into_iter().flatten().flatten();
+    let ids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    ids.collect()
+}
+
+fn read_bytes(path: &str) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::with_capacity(4096);
+    File::open(path)?.take(1 << 16).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
+fn read_text(path: &str) -> io::Result<String> {
+    Ok(String::from_utf8_lossy(&read_bytes(path)?).into_owned())
+}
+
+fn malformed() -> io::Error {
+    io::ErrorKind::InvalidData.into()
+}
+
+fn parse_stat(bytes: &[u8]) -> Option<Stat> {
+    const KERNEL_THREAD: u64 = 0x0020_0000;
+    let open = bytes.iter().position(|&byte| byte == b'(')?;
+    let close = bytes.iter().rposition(|&byte| byte == b')')?;
+    let rest = str::from_utf8(&bytes[close + 1..]).ok()?;
+    let mut fields = [""; 37];
+    for (slot, field) in fields.iter_mut().zip(rest.split_ascii_whitespace()) {
+        *slot = field;
+    }
+    // Numbered as in proc_pid_stat(5).
+    let number = |field: usize| fields[field - 3].parse::<u64>().ok();
+    Some(Stat {
+        name: printable_bytes(bytes.get(open + 1..close)?),
+        state: *fields[0].as_bytes().first()?,
+        parent: number(4)? as Pid,
+        is_kernel_thread: number(9)? & KERNEL_THREAD != 0,
+        faults: number(10)?.wrapping_add(number(12)?),
+        user_ticks: number(14)?,
+        system_ticks: number(15)?,
+        virtual_size: number(23)?,
+        stack_start: number(28)?,
+        cpu: number(39)? as usize,
+    })
+}
+
+fn parse_schedstat(bytes: &[u8]) -> Option<RunCount> {
+    let mut fields = str::from_utf8(bytes).ok()?.split_ascii_whitespace();
+    let mut next = || fields.next()?.parse().ok();
+    Some(RunCount {
+        run_ns: next()?,
+        queued_ns: next()?,
+        switches: next()?,
+    })
+}
+
+fn parse_syscall(bytes: &[u8]) -> Option<Entry> {
+    let mut fields = str::from_utf8(bytes).ok()?.split_ascii_whitespace();
+    let number: i64 = fields.next()?.parse().ok()?;
+    let mut next = || u64::from_str_radix(fields.next()?.strip_prefix("0x")?, 16).ok();
+    let call = match number {
+        ..0 => None,
+        _ => Some((number, [next()?, next()?, next()?, next()?, next()?, next()?])),
+    };
+    let (sp, pc) = (next()?, next()?);
+    Some(Entry { call, sp, pc })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::for_all_damage;
+
+    const STAT: &[u8] = b"7 (a) R\xff (b) S 1 7 7 0 -1 4194560 90 0 2 0 5 6 0 0 20 0 1 0 99 8192 3 \
+        18446744073709551615 1 2 4096 0 0 0 0 0 0 0 0 0 17 1 0 0 0 0 0\n";
+
+    #[test]
+    fn a_name_cannot_forge_the_fields_after_it() {
+        let stat = parse_stat(STAT).unwrap();
+        assert_eq!((stat.name.as_str(), stat.state), ("a) R\\xff (b", b'S'));
+        assert_eq!((stat.faults, stat.stack_start, stat.cpu), (92, 4096, 1));
+    }
+
+    #[test]
+    fn the_three_shapes_of_syscall() {
+        assert_eq!(parse_syscall(b"running\n"), None);
+        let outside = parse_syscall(b"-1 0x10 0x20\n").unwrap();
+        assert_eq!((outside.call, outside.sp, outside.pc), (None, 16, 32));
+        let inside = parse_syscall(b"7 0x1 0x2 0x3 0x4 0x5 0x6 0x10 0x20\n").unwrap();
+        assert_eq!(inside.call, Some((7, [1, 2, 3, 4, 5, 6])));
+    }
+
+    #[test]
+    fn damaged_text_gives_only_printable_names() {
+        for_all_damage(STAT, |bytes| {
+            let _ = (parse_schedstat(bytes), parse_syscall(bytes));
+            assert!(parse_stat(bytes).is_none_or(|stat| !stat.name.contains(char::is_control)));
+        });
+    }
+}

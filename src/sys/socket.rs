@@ -1,0 +1,43 @@
+//! Borrows a target's socket to ask for its options.
+
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+
+use nix::errno::Errno;
+use nix::sys::socket::{AddressFamily, SockaddrLike, SockaddrStorage};
+use nix::sys::socket::{getsockname, getsockopt, sockopt};
+
+use super::clock::{MICROSECOND, SECOND};
+use crate::model::Pid;
+
+/// A copy of a target's descriptor.
+pub struct Socket(OwnedFd);
+
+impl Socket {
+    /// Needs Linux 5.6, and many containers refuse it.
+    pub fn borrow(pid: Pid, fd: i32) -> nix::Result<Self> {
+        let process = new_descriptor(libc::SYS_pidfd_open, pid, 0)?;
+        new_descriptor(libc::SYS_pidfd_getfd, process.as_raw_fd(), fd).map(Self)
+    }
+
+    /// In nanoseconds; 0 if there is none.
+    pub fn timeout(&self, sending: bool) -> nix::Result<u64> {
+        let time = match sending {
+            true => getsockopt(&self.0, sockopt::SendTimeout)?,
+            false => getsockopt(&self.0, sockopt::ReceiveTimeout)?,
+        };
+        let whole = (time.tv_sec() as u64).saturating_mul(SECOND);
+        Ok(whole.saturating_add(time.tv_usec() as u64 * MICROSECOND))
+    }
+
+    pub fn is_unix(&self) -> bool {
+        let address = getsockname::<SockaddrStorage>(self.0.as_raw_fd());
+        address.is_ok_and(|address| address.family() == Some(AddressFamily::Unix))
+    }
+}
+
+fn new_descriptor(call: libc::c_long, first: i32, second: i32) -> nix::Result<OwnedFd> {
+    // SAFETY: both calls take only integers.
+    let fd = Errno::result(unsafe { libc::syscall(call, first, second, 0) })?;
+    // SAFETY: the descriptor is new, so nothing else owns it.
+    Ok(unsafe { OwnedFd::from_raw_fd(fd as i32) })
+}

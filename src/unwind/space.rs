@@ -1,0 +1,85 @@
+//! Where code is, and the tables that describe it.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+
+use crate::binary::{Binary, CallFrames, GoTable};
+
+/// A file and its unwind tables, shared by every process that maps it.
+pub struct Image {
+    pub binary: Arc<Binary>,
+    pub(super) serial: u64,
+    tables: OnceLock<Tables>,
+}
+
+pub(super) struct Tables {
+    pub call_frames: CallFrames,
+    pub go: Option<GoTable>,
+}
+
+/// An executable mapping.
+#[derive(Clone)]
+pub struct CodeRange {
+    pub range: Range<u64>,
+    /// What has been added to the module's own addresses.
+    pub bias: u64,
+    /// `None` for generated code and for a file that can't be read.
+    pub image: Option<Arc<Image>>,
+}
+
+/// The code of one process at one time.
+pub struct AddressSpace {
+    ranges: Vec<CodeRange>,
+    pub(super) serial: u64,
+}
+
+/// Names a cache's entries without keeping what they came from alive.
+fn next_serial() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(0);
+    NEXT.fetch_add(1, Relaxed)
+}
+
+impl Image {
+    pub fn new(binary: Arc<Binary>) -> Self {
+        Self {
+            binary,
+            serial: next_serial(),
+            tables: OnceLock::new(),
+        }
+    }
+
+    /// `None` if they aren't loaded and may not be now.
+    pub(super) fn tables(&self, may_load: bool) -> Option<&Tables> {
+        let load = || Tables {
+            call_frames: CallFrames::load(&self.binary),
+            go: GoTable::load(&self.binary),
+        };
+        match may_load {
+            true => Some(self.tables.get_or_init(load)),
+            false => self.tables.get(),
+        }
+    }
+}
+
+impl AddressSpace {
+    /// The ranges must be in order and must not overlap.
+    pub fn new(ranges: Vec<CodeRange>) -> Self {
+        let serial = next_serial();
+        Self { ranges, serial }
+    }
+
+    pub fn ranges(&self) -> &[CodeRange] {
+        &self.ranges
+    }
+
+    /// The index of the range that holds an address.
+    pub fn position(&self, address: u64) -> Option<usize> {
+        let at = (self.ranges).partition_point(|code| code.range.end <= address);
+        self.ranges.get(at)?.range.contains(&address).then_some(at)
+    }
+
+    pub(super) fn find(&self, address: u64) -> Option<&CodeRange> {
+        self.ranges.get(self.position(address)?)
+    }
+}

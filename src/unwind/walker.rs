@@ -1,0 +1,286 @@
+//! Walks one stack.
+
+use super::rule::Rule;
+use super::site::{Place, Plan, Site, Sites};
+use super::space::AddressSpace;
+use super::{CallSite, Method, machine};
+use crate::arch::{FP, SP};
+use crate::model::observation::Memory;
+use crate::model::record::StackEnd;
+use crate::model::registers::Registers;
+
+/// A stack may change to other memory so often: for signals, coroutines, grown segments.
+const MOST_HOPS: usize = 256;
+/// No function without a table is believed to have a larger frame.
+const LARGEST_GUESSED_FRAME: u64 = 1 << 20;
+
+/// Unwinds the stacks of any number of processes, and caches what it learns about their code.
+pub struct Walker {
+    method: Method,
+    max_depth: usize,
+    sites: Sites,
+    frame_pointer: Rule,
+}
+
+/// A stack.
+#[derive(Debug, PartialEq)]
+pub struct Walk {
+    /// Run-time addresses inside the executing instructions, innermost first.
+    pub frames: Vec<u64>,
+    pub end: StackEnd,
+    /// The root's sp, if the walk went straight up to it.
+    pub top: Option<u64>,
+}
+
+#[derive(Clone, Copy)]
+struct Frame {
+    registers: Registers,
+    is_return: bool,
+    /// False after a blind step, whose callee may have kept anything above its return address.
+    sp_is_exact: bool,
+    /// A frame pointer was deduced on the way here.
+    is_deduced: bool,
+}
+
+struct Target<'a> {
+    space: &'a AddressSpace,
+    memory: &'a mut dyn Memory,
+}
+
+impl Walker {
+    pub fn new(method: Method, max_depth: usize) -> Self {
+        Self {
+            method,
+            max_depth,
+            sites: Sites::default(),
+            frame_pointer: Rule::frame_pointer(),
+        }
+    }
+
+    /// Touches no file. A walk that would need to ends in `NotSampled`.
+    pub fn hurried(mut self) -> Self {
+        self.sites.is_hurried = true;
+        self
+    }
+
+    pub fn walk(
+        &mut self,
+        space: &AddressSpace,
+        registers: &Registers,
+        memory: &mut dyn Memory,
+    ) -> Walk {
+        self.sites.begin_walk();
+        let target = &mut Target { space, memory };
+        let mut frame = Frame {
+            registers: *registers,
+            is_return: false,
+            sp_is_exact: true,
+            is_deduced: false,
+        };
+        let (mut frames, mut hops) = (Vec::with_capacity(32), Vec::new());
+        let mut certain = 0;
+        let mut end = loop {
+            let step = self.step(target, &frame, &mut frames);
+            if !frame.is_deduced {
+                certain = frames.len();
+            }
+            let caller = match step {
+                Ok(_) if frames.len() >= self.max_depth => break StackEnd::Truncated,
+                Ok(caller) => caller,
+                Err(end) => break end,
+            };
+            let (sp, caller_sp) = (frame.registers.get(SP), caller.registers.get(SP));
+            // A leaf on arm64 has no frame at all.
+            if caller_sp < sp || caller_sp == sp && frame.is_return {
+                if hops.contains(&caller_sp) || hops.len() == MOST_HOPS {
+                    break StackEnd::Loop;
+                }
+                hops.push(caller_sp);
+            }
+            frame = caller;
+        };
+        let may_be_wrong = end.error().is_some()
+            && !matches!(end, StackEnd::NotSampled | StackEnd::StackNotCopied);
+        if frame.is_deduced && may_be_wrong {
+            frames.truncate(certain);
+            end = StackEnd::UnknownRegister;
+        }
+        let is_straight = end == StackEnd::Root && hops.is_empty();
+        let top = frame.registers.get(SP).filter(|_| is_straight);
+        Walk { frames, end, top }
+    }
+
+    /// Adds the frame to `frames` and finds its caller.
+    fn step(
+        &mut self,
+        target: &mut Target,
+        frame: &Frame,
+        frames: &mut Vec<u64>,
+    ) -> Result<Frame, StackEnd> {
+        let place = match target.place(frame) {
+            Some(place) => place,
+            None if frame.is_return => return Err(StackEnd::BadReturnAddress),
+            None => return Err(StackEnd::UnknownCode),
+        };
+        let site = self.sites.get(target.space, place, target.memory)?;
+        // Nothing has called a signal trampoline: the kernel pushed its first address.
+        let is_trampoline = matches!(&site.plan, Plan::Known(rule) if rule.is_signal);
+        frames.push(match is_trampoline {
+            true => place.pc,
+            false => place.instruction(),
+        });
+        let is_blind = self.method == Method::FramePointer && !is_trampoline;
+        match &site.plan {
+            Plan::Root => Err(StackEnd::Root),
+            _ if is_blind && let Ok(caller) = self.follow_frame_pointer(target, frame) => Ok(caller),
+            Plan::Known(rule) if rule.needs_frame_pointer() && frame.registers.get(FP).is_none() => {
+                self.deduce_frame_pointer(target, frame, place, &site, rule)
+            }
+            Plan::Known(rule) => frame.step(rule, target.memory),
+            Plan::Broken => Err(StackEnd::BadUnwindInfo),
+            _ if self.method == Method::Tables => Err(StackEnd::NoUnwindInfo),
+            Plan::SwitchesStacks => self.follow_frame_pointer(target, frame),
+            Plan::Guess(rule) => self.guess(target, frame, rule.as_ref()),
+        }
+    }
+
+    /// For a frame that is known to have a frame pointer. `/proc` doesn't give that register.
+    fn deduce_frame_pointer(
+        &mut self,
+        target: &mut Target,
+        frame: &Frame,
+        place: Place,
+        site: &Site,
+        rule: &Rule,
+    ) -> Result<Frame, StackEnd> {
+        let sp = frame.registers.get(SP).filter(|_| frame.sp_is_exact);
+        let height = self.sites.height(site, place, target.memory);
+        let fp = sp.zip(height).and_then(|(sp, height)| sp.checked_add(height));
+        let mut deduced = *frame;
+        deduced.registers.set(FP, fp);
+        deduced.is_deduced = true;
+        let caller = deduced.step(rule, target.memory)?;
+        match self.call_site(target, &caller)? {
+            CallSite::NotACall => Err(StackEnd::UnknownRegister),
+            _ => Ok(caller),
+        }
+    }
+
+    /// For code that no table covers. A guess counts only if it finds a real return address.
+    fn guess(
+        &mut self,
+        target: &mut Target,
+        frame: &Frame,
+        from_code: Option<&Rule>,
+    ) -> Result<Frame, StackEnd> {
+        if machine::is_new_thread(&frame.registers, frame.is_return, target.memory) {
+            return Err(StackEnd::Root);
+        }
+        let mut attempts = [from_code.map(Some), Some(None)];
+        if !frame.sp_is_exact {
+            attempts.reverse();
+        }
+        let mut end = StackEnd::NoUnwindInfo;
+        for attempt in attempts.into_iter().flatten() {
+            let caller = match attempt {
+                Some(rule) => frame.step(rule, target.memory),
+                None => self.follow_nearby_frame_pointer(target, frame),
+            };
+            match caller.and_then(|caller| self.verify(target, caller, attempt.is_none())) {
+                Ok(caller) => return Ok(caller),
+                Err(
+                    cause @ (StackEnd::UnknownRegister
+                    | StackEnd::StackNotCopied
+                    | StackEnd::NotSampled),
+                ) => return Err(cause),
+                Err(StackEnd::BadReturnAddress) => end = StackEnd::BadReturnAddress,
+                Err(_) => {}
+            }
+        }
+        Err(end)
+    }
+
+    fn verify(&mut self, target: &mut Target, caller: Frame, blind: bool) -> Result<Frame, StackEnd> {
+        let place = target.place(&caller).ok_or(StackEnd::BadReturnAddress)?;
+        // Interpreters push return addresses of their own making.
+        if blind && place.code.image.is_none() {
+            return Ok(caller);
+        }
+        match self.call_site(target, &caller)? {
+            CallSite::NotACall => Err(StackEnd::NoUnwindInfo),
+            // If the function that was called has a table, it isn't the one being left: the
+            // frame pointer was its own, and the step would skip it.
+            CallSite::Direct(distance) if blind => {
+                let callee = Place {
+                    pc: place.pc.wrapping_add_signed(distance),
+                    is_return: false,
+                    ..place
+                };
+                let site = self.sites.get(target.space, callee, target.memory)?;
+                match &site.function {
+                    Some(function) if function.start == callee.linked() => {
+                        Err(StackEnd::NoUnwindInfo)
+                    }
+                    _ => Ok(caller),
+                }
+            }
+            _ => Ok(caller),
+        }
+    }
+
+    fn call_site(&mut self, target: &mut Target, caller: &Frame) -> Result<CallSite, StackEnd> {
+        let Some(place) = target.place(caller) else {
+            return Ok(CallSite::NotACall);
+        };
+        let site = self.sites.get(target.space, place, target.memory)?;
+        Ok(match &site.plan {
+            // Return addresses that the kernel or a runtime put there.
+            Plan::Root => CallSite::Indirect,
+            Plan::Known(rule) if rule.is_signal => CallSite::Indirect,
+            _ => self.sites.call(&site, place, target.memory),
+        })
+    }
+
+    fn follow_nearby_frame_pointer(
+        &self,
+        target: &mut Target,
+        frame: &Frame,
+    ) -> Result<Frame, StackEnd> {
+        let fp = frame.registers.get(FP).ok_or(StackEnd::UnknownRegister)?;
+        match fp.checked_sub(frame.registers.get(SP).unwrap_or(0)) {
+            Some(..LARGEST_GUESSED_FRAME) => self.follow_frame_pointer(target, frame),
+            _ => Err(StackEnd::NoUnwindInfo),
+        }
+    }
+
+    fn follow_frame_pointer(&self, target: &mut Target, frame: &Frame) -> Result<Frame, StackEnd> {
+        let mut caller = frame.step(&self.frame_pointer, target.memory)?;
+        caller.registers.keep(1 << FP | 1 << SP);
+        caller.sp_is_exact = false;
+        target.place(&caller).ok_or(StackEnd::BadReturnAddress)?;
+        Ok(caller)
+    }
+}
+
+impl Frame {
+    fn step(&self, rule: &Rule, memory: &mut dyn Memory) -> Result<Self, StackEnd> {
+        Ok(Self {
+            registers: rule.apply(&self.registers, memory)?,
+            is_return: !rule.is_signal,
+            sp_is_exact: true,
+            is_deduced: self.is_deduced,
+        })
+    }
+}
+
+impl<'a> Target<'a> {
+    fn place(&self, frame: &Frame) -> Option<Place<'a>> {
+        let (pc, is_return) = (frame.registers.pc, frame.is_return);
+        let code = self.space.find(pc.checked_sub(is_return.into())?)?;
+        Some(Place {
+            code,
+            pc,
+            is_return,
+        })
+    }
+}
