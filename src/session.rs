@@ -7,15 +7,21 @@ use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::signal::{SigSet, Signal};
 
+use crate::engine::targets::Selection;
 use crate::engine::{self, Channel, Kind, Order, Settings, Subject, refusal};
 use crate::model::record::Header;
 use crate::record::{Live, Recorder, Segment, Spaces, TableScout};
 use crate::sys::{clock, files, signals};
 use crate::unwind::{Method, Walker};
+
+pub const DEFAULT_RATE: u32 = 100;
+pub const MOST_RATE: u32 = 10_000;
+pub const DEFAULT_DEPTH: u32 = 50;
+pub const MOST_DEPTH: u32 = 10_000;
 
 /// All that a session needs.
 pub struct Plan {
@@ -53,13 +59,45 @@ impl<F: FnMut()> Drop for AtExit<F> {
 
 /// Readies the process. Best called before it has other threads, which must block SIGCHLD too.
 pub fn prepare() -> Result<()> {
-    ensure!(refusal::has_proc(), "/proc is not mounted for this pid namespace; mount it");
+    ensure!(
+        refusal::has_proc(),
+        "/proc is not mounted for this pid namespace; mount it"
+    );
     files::reserve();
     // If it were ignored, the kernel would not say when a tracee stops.
     if signals::given().ignored.contains(Signal::SIGCHLD) {
         signals::set_ignored(Signal::SIGCHLD, false);
     }
     Ok(SigSet::from(Signal::SIGCHLD).thread_block()?)
+}
+
+impl Plan {
+    /// A plan whose capture has no name, and comes through the receiver.
+    pub fn in_scratch(
+        settings: Settings,
+        max_depth: u32,
+        description: String,
+    ) -> (Self, mpsc::Receiver<Segment>) {
+        let (sender, receiver) = mpsc::channel();
+        let plan = Self {
+            settings,
+            method: Method::Auto,
+            max_depth,
+            description,
+            create: Box::new(|_| files::scratch().context("can't make a temporary file")),
+            deliver: Box::new(move |segment| drop(sender.send(segment))),
+        };
+        (plan, receiver)
+    }
+}
+
+/// Samples until the settings or the targets end it.
+pub fn record(settings: Settings, max_depth: u32, targets: Selection) -> Result<Segment> {
+    let (plan, captures) = Plan::in_scratch(settings, max_depth, targets.describe());
+    Session::start(plan, Subject::Running(targets))?.finish()?;
+    captures
+        .recv()
+        .context("the target ended before it was sampled")
 }
 
 impl Session {
@@ -71,14 +109,18 @@ impl Session {
         let scout = Box::new(TableScout::new(spaces.clone(), walker()));
         let (settings, (started, start)) = (plan.settings.clone(), mpsc::channel());
         let (to_recorder, ended) = (channel.clone(), engine_ended.clone());
-        let engine = thread::Builder::new().name("engine".to_owned()).spawn(move || {
-            let _guard = AtExit(|| drop(ended.write(1)));
-            engine::run(settings, subject, to_recorder, scout, |start_ns| {
-                Ok(started.send((start_ns, nix::unistd::gettid()))?)
-            })
-        })?;
+        let engine = thread::Builder::new()
+            .name("engine".to_owned())
+            .spawn(move || {
+                let _guard = AtExit(|| drop(ended.write(1)));
+                engine::run(settings, subject, to_recorder, scout, |start_ns| {
+                    Ok(started.send((start_ns, nix::unistd::gettid()))?)
+                })
+            })?;
         let Ok((start_ns, engine_tid)) = start.recv() else {
-            return Err(join(Some(engine)).err().unwrap_or(anyhow!("the engine did not start")));
+            return Err(join(Some(engine))
+                .err()
+                .unwrap_or(anyhow!("the engine did not start")));
         };
         let mut session = Self {
             channel,
@@ -99,10 +141,12 @@ impl Session {
             deliver: plan.deliver,
         };
         let to_engine = session.channel.clone();
-        session.recorder = Some(thread::Builder::new().name("recorder".to_owned()).spawn(move || {
-            let _guard = AtExit(|| to_engine.order(Order::Stop));
-            recorder.run()
-        })?);
+        session.recorder = Some(thread::Builder::new().name("recorder".to_owned()).spawn(
+            move || {
+                let _guard = AtExit(|| to_engine.order(Order::Stop));
+                recorder.run()
+            },
+        )?);
         Ok(session)
     }
 
@@ -153,7 +197,11 @@ impl Drop for Session {
 }
 
 fn join(thread: Option<JoinHandle<Result<()>>>) -> Result<()> {
-    let panicked = |_| Err(anyhow!("the sampler has a bug; its targets have been let go"));
+    let panicked = |_| {
+        Err(anyhow!(
+            "the sampler has a bug; its targets have been let go"
+        ))
+    };
     thread.map_or(Ok(()), |thread| thread.join().unwrap_or_else(panicked))
 }
 

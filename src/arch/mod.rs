@@ -71,7 +71,10 @@ const NEW_CALLS: &[(&str, i64)] = &[("SYS_futex_wait", 455)];
 pub fn call_name(number: i64) -> Option<&'static str> {
     static NAMES: std::sync::LazyLock<[Option<&str>; 512]> = std::sync::LazyLock::new(|| {
         let mut names = [None; 512];
-        for &(name, number) in [COMMON_CALLS, NEW_CALLS, OWN_CALLS, UNLISTED_CALLS].concat().iter() {
+        for &(name, number) in [COMMON_CALLS, NEW_CALLS, OWN_CALLS, UNLISTED_CALLS]
+            .concat()
+            .iter()
+        {
             names[number as usize] = name.strip_prefix("SYS_");
         }
         names

@@ -107,10 +107,11 @@ impl Assembler {
             Record::Process(process) => drop(self.add_process(process)),
             Record::Thread(thread) => drop(self.add_thread(thread)),
             Record::Module(mut module) => {
-                self.modules.define(module.id, &mut recording.modules, |id| {
-                    module.id = id;
-                    module
-                });
+                self.modules
+                    .define(module.id, &mut recording.modules, |id| {
+                        module.id = id;
+                        module
+                    });
             }
             Record::Mapping(mut mapping) => {
                 mapping.process = self.processes.get(mapping.process)?;
@@ -125,10 +126,11 @@ impl Assembler {
                     lock.module = self.modules.get(lock.module).unwrap_or(0);
                     lock.owner = self.threads.get(lock.owner).unwrap_or(0);
                 }
-                self.activities.define(activity.id, &mut recording.activities, |id| {
-                    activity.id = id;
-                    activity
-                });
+                self.activities
+                    .define(activity.id, &mut recording.activities, |id| {
+                        activity.id = id;
+                        activity
+                    });
             }
             Record::Sample(sample) => self.add_sample(sample),
             Record::Progress(tick) => self.progress = self.progress.max(tick),
@@ -188,12 +190,14 @@ impl Assembler {
         let parent = self.nodes.get(node.parent);
         let is_rootless = parent.map_or(node.parent != 0, |id| self.rootless.contains(&id));
         let module = self.modules.get(node.module).unwrap_or(0);
-        let id = self.nodes.define(node.id, &mut self.recording.nodes, |id| Node {
-            id,
-            parent: parent.unwrap_or(0),
-            module,
-            ..node
-        });
+        let id = self
+            .nodes
+            .define(node.id, &mut self.recording.nodes, |id| Node {
+                id,
+                parent: parent.unwrap_or(0),
+                module,
+                ..node
+            });
         self.rootless.extend(is_rootless.then_some(id));
     }
 

@@ -48,8 +48,15 @@ impl Reader {
             _ => bail!("{name} is not a capture; `sampler run` and `sampler attach` write them"),
         }
         reader.read_more()?;
-        let state = if reader.is_damaged { "damaged" } else { "incomplete" };
-        ensure!(!reader.assembler.is_empty(), "{name} is {state}, and holds nothing sound");
+        let state = if reader.is_damaged {
+            "damaged"
+        } else {
+            "incomplete"
+        };
+        ensure!(
+            !reader.assembler.is_empty(),
+            "{name} is {state}, and holds nothing sound"
+        );
         Ok(reader)
     }
 
@@ -90,8 +97,14 @@ impl Reader {
         if self.is_damaged {
             Some(format!("{name} is damaged; only its sound parts are shown"))
         } else if !self.assembler.is_ended || length.is_ok_and(|length| length != self.offset) {
-            let lacks = if self.assembler.is_stopped { "names" } else { "its end" };
-            Some(format!("{name} is incomplete: it lacks {lacks}; what was written is shown"))
+            let lacks = if self.assembler.is_stopped {
+                "names"
+            } else {
+                "its end"
+            };
+            Some(format!(
+                "{name} is incomplete: it lacks {lacks}; what was written is shown"
+            ))
         } else {
             None
         }
@@ -124,7 +137,9 @@ impl Reader {
                 ..=LAST_TAG => Record::merge(&mut record, tag, kind, &mut bytes, context).ok()?,
                 _ => encoding::skip_field(kind, tag, &mut bytes, context).ok()?,
             }
-            record.into_iter().for_each(|record| self.assembler.add(record));
+            record
+                .into_iter()
+                .for_each(|record| self.assembler.add(record));
         }
         Some(())
     }

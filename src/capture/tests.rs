@@ -47,7 +47,9 @@ fn capture(chunks: &[&[Record]]) -> Vec<u8> {
     };
     let first = [Record::Activity(activity), thread(1, None), node(1, 0)];
     for records in [&first[..]].iter().chain(chunks) {
-        records.iter().for_each(|record| writer.write(record.clone()));
+        records
+            .iter()
+            .for_each(|record| writer.write(record.clone()));
         writer.flush().unwrap();
     }
     let mut bytes = Vec::new();
@@ -64,7 +66,9 @@ fn read(bytes: &[u8]) -> anyhow::Result<(Option<String>, Recording)> {
 
 fn spans(recording: &Recording) -> Vec<(u32, u32, u32)> {
     let spans = recording.spans.iter();
-    spans.map(|span| (span.start, span.periods, span.node)).collect()
+    spans
+        .map(|span| (span.start, span.periods, span.node))
+        .collect()
 }
 
 fn assert_promises(recording: &Recording) {
@@ -77,7 +81,13 @@ fn assert_promises(recording: &Recording) {
         assert!((span.node as usize) < recording.nodes.len());
         assert!(!recording.thread_names[span.thread_name as usize].contains(char::is_control));
     }
-    assert!(recording.nodes.iter().skip(1).all(|node| node.parent < node.id));
+    assert!(
+        recording
+            .nodes
+            .iter()
+            .skip(1)
+            .all(|node| node.parent < node.id)
+    );
     let mut threads = recording.threads.iter();
     assert!(threads.all(|thread| (thread.process as usize) < recording.processes.len()));
 }
@@ -159,10 +169,19 @@ fn any_records_keep_the_promises_of_a_recording() {
 #[test]
 fn damage_under_a_sound_checksum_keeps_them_too() {
     let mut plain = Vec::new();
-    for record in [thread(2, None), node(2, 1), sample(2, 1, 2), Record::Progress(9)] {
+    for record in [
+        thread(2, None),
+        node(2, 1),
+        sample(2, 1, 2),
+        Record::Progress(9),
+    ] {
         record.encode(&mut plain);
     }
     for_all_damage(&plain, |plain| {
-        assert_promises(&read(&[capture(&[]), chunk::pack(1, plain)].concat()).unwrap().1);
+        assert_promises(
+            &read(&[capture(&[]), chunk::pack(1, plain)].concat())
+                .unwrap()
+                .1,
+        );
     });
 }

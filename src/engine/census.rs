@@ -7,9 +7,9 @@ use std::sync::LazyLock;
 
 use rustc_hash::FxHashMap;
 
-use crate::sys::budget::Budget;
 use super::job::Thread;
 use crate::model::Pid;
+use crate::sys::budget::Budget;
 use crate::sys::clock::{self, MICROSECOND, MILLISECOND, SECOND};
 use crate::sys::proc::{self, RunCount, TaskFile};
 
@@ -102,7 +102,8 @@ impl Census {
     /// The threads whose latest snapshots may no longer hold.
     pub fn take(&mut self, pid: Pid, threads: &mut Threads, budgets: &mut Budgets) -> Vec<Pid> {
         let now = clock::now();
-        self.hot.retain(|tid| threads.get_mut(tid).is_some_and(|t| stays_hot(t, now)));
+        self.hot
+            .retain(|tid| threads.get_mut(tid).is_some_and(|t| stays_hot(t, now)));
         self.recount_hot(threads);
         if self.hot.len() < threads.len() && now >= self.next_clock_at {
             self.look_for_cold(pid, threads, budgets);
@@ -166,7 +167,9 @@ impl Census {
 
     fn list_cold(&mut self, threads: &Threads, clock: i64) {
         let cold = threads.values().filter(|thread| !thread.is_hot);
-        let mut cold: Vec<_> = cold.map(|thread| (thread.ran_at, thread.task.tid)).collect();
+        let mut cold: Vec<_> = cold
+            .map(|thread| (thread.ran_at, thread.task.tid))
+            .collect();
         cold.sort_unstable_by_key(|&(ran_at, _)| ran_at);
         self.unread = cold.into_iter().map(|(_, tid)| tid).collect();
         self.clock_at_search = clock;

@@ -1,12 +1,12 @@
 //! Copies what an unwinder will need: a process's mappings, and a thread's stack.
 
 use super::Channel;
-use crate::sys::budget::Budget;
 use super::job::Thread;
 use crate::arch::{RED_ZONE, SP};
 use crate::model::observation::{self, Observation, Region, Scout, Scouted, StackCopy, word_in};
 use crate::model::record::StackEnd;
 use crate::model::registers::Registers;
+use crate::sys::budget::Budget;
 use crate::sys::clock::MILLISECOND;
 use crate::sys::maps;
 use crate::sys::memory::{MemoryFile, Remote};
@@ -106,7 +106,12 @@ impl Copier {
     }
 
     /// For a thread that is waiting to be released: as fast as can be.
-    pub fn copy_quickly(&mut self, memory: &Memory, thread: &mut Thread, at: Registers) -> StackCopy {
+    pub fn copy_quickly(
+        &mut self,
+        memory: &Memory,
+        thread: &mut Thread,
+        at: Registers,
+    ) -> StackCopy {
         let mut pages = Pages::new(memory, thread, &at);
         if pages.pieces.is_empty() || memory.needs_walks {
             return self.walk(memory, thread, at, pages).0;

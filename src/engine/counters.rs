@@ -1,10 +1,10 @@
 //! Each process's CPU time, memory, faults, I/O and threads, reported when they change.
 
-use crate::sys::budget::Budget;
 use super::job::Job;
 use crate::model::Pid;
 use crate::model::observation::Observation;
 use crate::model::record::CounterKind;
+use crate::sys::budget::Budget;
 use crate::sys::clock::{self, MILLISECOND};
 
 const INTERVAL: u64 = 100 * MILLISECOND;

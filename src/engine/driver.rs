@@ -64,7 +64,9 @@ pub fn run(
         unnamed: Vec::new(),
         job: Job::new(settings, channel, Copier::new(scout)),
     };
-    let result = driver.begin(subject, on_start).and_then(|()| driver.sample());
+    let result = driver
+        .begin(subject, on_start)
+        .and_then(|()| driver.sample());
     let end = driver.end_tick();
     driver.backend.finish(&mut driver.job);
     driver.end_pause();
@@ -178,7 +180,10 @@ impl Driver {
         let tick = self.job.schedule.tick_at(clock::now());
         self.job.channel.send(Observation::Paused(tick));
         for process in self.job.processes.values_mut() {
-            process.threads.values_mut().for_each(|thread| thread.due = None);
+            process
+                .threads
+                .values_mut()
+                .for_each(|thread| thread.due = None);
         }
     }
 
@@ -218,7 +223,9 @@ impl Driver {
         self.job.channel.send(Observation::Progress(tick + 1));
         // However much there is to do, the target keeps half the time.
         let done = clock::now();
-        self.job.schedule.rest_until(done + (done - now).min(100 * MILLISECOND));
+        self.job
+            .schedule
+            .rest_until(done + (done - now).min(100 * MILLISECOND));
         self.check_names(done);
         self.meter.read(&mut self.job, done);
         if done - self.costs_sent_at >= SECOND {
@@ -236,7 +243,11 @@ impl Driver {
             if place > 0 {
                 self.backend.pump(&mut self.job);
             }
-            if self.job.thread(tid).is_some_and(|thread| thread.start <= tick) {
+            if self
+                .job
+                .thread(tid)
+                .is_some_and(|thread| thread.start <= tick)
+            {
                 examine(&mut self.job, self.backend.as_mut(), tid, tick);
             }
         }
@@ -250,16 +261,30 @@ impl Driver {
         }
     }
 
-    fn retake(&mut self, Retake { tid, since, needs_walk }: Retake) {
+    fn retake(
+        &mut self,
+        Retake {
+            tid,
+            since,
+            needs_walk,
+        }: Retake,
+    ) {
         let job = &mut self.job;
-        let Some(process) = job.pids.get(&tid).and_then(|pid| job.processes.get_mut(pid)) else {
+        let Some(process) = job
+            .pids
+            .get(&tid)
+            .and_then(|pid| job.processes.get_mut(pid))
+        else {
             return;
         };
         let Some(thread) = process.threads.get_mut(&tid) else {
             return;
         };
         process.memory.needs_walks |= needs_walk;
-        let is_latest = thread.latest.as_ref().is_some_and(|latest| latest.0 == since);
+        let is_latest = thread
+            .latest
+            .as_ref()
+            .is_some_and(|latest| latest.0 == since);
         if !is_latest || thread.due.is_some() || self.paused_at.is_some() {
             return;
         }
@@ -280,7 +305,8 @@ impl Driver {
         let is_turn = self.job.costs.ticks.is_multiple_of(8);
         let mut tids = Vec::from_iter(self.unnamed.pop_if(|_| is_turn));
         for (round, age) in NAME_CHECKS.into_iter().enumerate() {
-            while let Some(born) = self.job.newborn[round].pop_front_if(|born| born.1 + age <= now) {
+            while let Some(born) = self.job.newborn[round].pop_front_if(|born| born.1 + age <= now)
+            {
                 let is_alive = self.job.pids.contains_key(&born.0);
                 tids.extend(is_alive.then_some(born.0));
                 if let Some(next) = self.job.newborn.get_mut(round + 1).filter(|_| is_alive) {
@@ -298,7 +324,12 @@ impl Driver {
     }
 
     fn close_intervals(&mut self, tick: Tick) {
-        let Some(length) = self.job.settings.interval.filter(|_| tick >= self.next_interval) else {
+        let Some(length) = self
+            .job
+            .settings
+            .interval
+            .filter(|_| tick >= self.next_interval)
+        else {
             return;
         };
         let boundary = tick - tick % length;
@@ -311,7 +342,10 @@ impl Driver {
         for process in self.job.processes.values_mut() {
             process.counters = Default::default();
             process.counters.is_stale = true;
-            process.threads.values_mut().for_each(|thread| thread.has_run = false);
+            process
+                .threads
+                .values_mut()
+                .for_each(|thread| thread.has_run = false);
         }
     }
 

@@ -107,14 +107,21 @@ fn prepare(job: &mut Job, tid: Pid, stat: &Stat) -> Option<bool> {
 
 fn sample_running(job: &mut Job, backend: &mut dyn Backend, tid: Pid, tick: Tick, stat: &Stat) {
     let is_spared = job.settings.only_blocked || is_excluded(job, &stat.name);
-    let Some(process) = job.pids.get(&tid).and_then(|pid| job.processes.get_mut(pid)) else {
+    let Some(process) = job
+        .pids
+        .get(&tid)
+        .and_then(|pid| job.processes.get_mut(pid))
+    else {
         return;
     };
     let Some(thread) = process.threads.get_mut(&tid) else {
         return;
     };
     let due = Due {
-        since: thread.latest.as_ref().map_or(thread.start.min(tick), |_| tick),
+        since: thread
+            .latest
+            .as_ref()
+            .map_or(thread.start.min(tick), |_| tick),
         asked_at: clock::now(),
         blocked: None,
         is_prompt: thread.is_busy && nix::sched::sched_getcpu() != Ok(stat.cpu),
@@ -146,7 +153,9 @@ fn sample_blocked(
     let process = job.processes.get_mut(job.pids.get(&tid)?)?;
     let thread = process.threads.get_mut(&tid)?;
     let task = thread.task;
-    let before = thread.entry.filter(|at| (at.sp, at.pc) == (entry.sp, entry.pc));
+    let before = thread
+        .entry
+        .filter(|at| (at.sp, at.pc) == (entry.sp, entry.pc));
     if let Some((libc::SYS_restart_syscall, arguments)) = entry.call {
         let number = before.and_then(|before| before.call).map(|call| call.0);
         entry.call = Some((number.unwrap_or(libc::SYS_restart_syscall), arguments));
@@ -160,7 +169,8 @@ fn sample_blocked(
     let (mut copy, scouted) = job.copier.copy(&process.memory, thread, registers);
     let mut lacks_registers =
         given.is_none() && scouted.is_some_and(|walk| walk.end == StackEnd::UnknownRegister);
-    if lacks_registers && let Some(better) = job.copier.copy_as_taught(&process.memory, thread, &entry)
+    if lacks_registers
+        && let Some(better) = job.copier.copy_as_taught(&process.memory, thread, &entry)
     {
         (copy, lacks_registers) = (better, false);
     }

@@ -149,12 +149,16 @@ impl Job {
         self.end_threads(pid);
         if self.processes.remove(&pid).is_some() {
             let time_ns = self.elapsed();
-            self.channel.send(Observation::ProcessEnded { pid, time_ns });
+            self.channel
+                .send(Observation::ProcessEnded { pid, time_ns });
         }
     }
 
     fn end_threads(&mut self, pid: Pid) {
-        let threads = self.processes.get(&pid).map(|process| process.threads.keys());
+        let threads = self
+            .processes
+            .get(&pid)
+            .map(|process| process.threads.keys());
         let tids: Vec<Pid> = threads.into_iter().flatten().copied().collect();
         tids.into_iter().for_each(|tid| self.end_thread(tid));
     }
@@ -247,7 +251,11 @@ impl Job {
         let Some(thread) = self.thread(tid) else {
             return false;
         };
-        if thread.latest.as_ref().is_none_or(|latest| latest.0 != since) {
+        if thread
+            .latest
+            .as_ref()
+            .is_none_or(|latest| latest.0 != since)
+        {
             thread.retakes = 0;
         }
         thread.latest = Some((since, wait.clone()));

@@ -52,6 +52,25 @@ pub struct Settings {
     pub only_threads: Option<Regex>,
 }
 
+impl Settings {
+    /// The defaults, with this many samples a second.
+    pub fn at_rate(rate: u32) -> Self {
+        Self {
+            kind: Kind::Ptrace,
+            period_ns: crate::sys::clock::SECOND / u64::from(rate.max(1)),
+            duration_ns: None,
+            interval: None,
+            once: false,
+            paused: false,
+            with_children: true,
+            suspend_always: false,
+            guard_calls: false,
+            only_blocked: false,
+            only_threads: None,
+        }
+    }
+}
+
 /// Where the stacks of running threads come from.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {

@@ -16,11 +16,17 @@ pub fn check_target(id: Pid) -> Result<Pid> {
     let status = Status::read(&format!("/proc/{id}/status")).ok();
     let pid = status.and_then(|status| status.number("Tgid"));
     let Some((pid, Ok(stat))) = pid.map(|pid| (pid, Task::leader(pid).stat_once())) else {
-        ensure!(has_proc(), "/proc is not mounted for this pid namespace; mount it");
+        ensure!(
+            has_proc(),
+            "/proc is not mounted for this pid namespace; mount it"
+        );
         bail!("there is no process {id}; inside a container, use the pid that `ps` shows there");
     };
     let name = &stat.name;
-    ensure!(pid != own_pid(), "process {pid} is the sampler itself; choose another");
+    ensure!(
+        pid != own_pid(),
+        "process {pid} is the sampler itself; choose another"
+    );
     ensure!(
         !stat.is_kernel_thread,
         "{name} ({pid}) is a kernel thread, which has no user stack; use perf for it"
@@ -38,6 +44,12 @@ pub fn has_proc() -> bool {
     std::fs::read_link("/proc/self").is_ok_and(|link| link == *own_pid().to_string())
 }
 
+pub fn has_ptrace_capability() -> bool {
+    Task::leader(own_pid())
+        .status()
+        .is_ok_and(|own| own.has_bit("CapEff", CAP_SYS_PTRACE))
+}
+
 fn own_pid() -> Pid {
     std::process::id() as Pid
 }
@@ -47,7 +59,11 @@ pub fn try_ptrace(pid: Option<Pid>) -> Result<()> {
     let Some(pid) = pid else {
         return spawn::with_idle_child(|child| try_ptrace(Some(child)))?;
     };
-    let is_alive = |&tid: &Pid| Task { pid, tid }.stat_once().is_ok_and(|stat| stat.state != b'Z');
+    let is_alive = |&tid: &Pid| {
+        Task { pid, tid }
+            .stat_once()
+            .is_ok_and(|stat| stat.state != b'Z')
+    };
     let tid = proc::threads(pid).into_iter().find(is_alive).unwrap_or(pid);
     let seize = move || ptrace::seize(tid, false).map_err(|e| explain(Task { pid, tid }, e));
     let seized = std::thread::Builder::new().spawn(seize)?.join();
@@ -83,7 +99,7 @@ pub fn explain(task: Task, errno: Errno) -> Error {
         // Without a filter, a request about a process that isn't our tracee gives ESRCH.
         is_filtered: ptrace::interrupt(own_pid()) != Err(Errno::ESRCH),
         yama: proc::kernel_setting("yama/ptrace_scope").unwrap_or(0),
-        has_capability: own_has(CAP_SYS_PTRACE),
+        has_capability: has_ptrace_capability(),
         own_user,
         other_user: (users.flat_map(str::parse)).find(|&user: &u32| user != own_user),
         is_dumpable: owner.is_ok_and(|owner| owner == own_user),
@@ -95,7 +111,9 @@ pub fn explain(task: Task, errno: Errno) -> Error {
 
 fn describe_tracer(tid: Pid) -> Option<String> {
     let status = Status::read(&format!("/proc/{tid}/status")).ok();
-    let pid = status.and_then(|status| status.number("Tgid")).unwrap_or(tid);
+    let pid = status
+        .and_then(|status| status.number("Tgid"))
+        .unwrap_or(tid);
     let name = Task::leader(pid).stat_once().map(|stat| stat.name);
     (tid != 0).then(|| format!("{} ({pid})", name.as_deref().unwrap_or("a process")))
 }
@@ -154,11 +172,19 @@ mod tests {
             (|c| c.yama = 2, "ptrace_scope is 2", "CAP_SYS_PTRACE"),
             (|c| (c.yama, c.has_capability) = (3, true), "is 3", "perf"),
             (|c| (c.yama, c.other_user) = (1, Some(7)), "uid 7", "become"),
-            (|c| (c.own_user, c.other_user) = (0, Some(7)), "lacks", "--cap-add"),
+            (
+                |c| (c.own_user, c.other_user) = (0, Some(7)),
+                "lacks",
+                "--cap-add",
+            ),
             (|c| c.is_filtered = true, "seccomp", "--cap-add"),
             (|c| c.is_dumpable = false, "dumpable", "root"),
             (|c| c.tracer = Some("gdb (9)".into()), "gdb (9)", "detach"),
-            (|c| (c.yama, c.has_capability) = (1, true), "AppArmor", "dmesg"),
+            (
+                |c| (c.yama, c.has_capability) = (1, true),
+                "AppArmor",
+                "dmesg",
+            ),
         ];
         for (change, cause, remedy) in cases {
             let mut circumstances = Circumstances {

@@ -17,6 +17,7 @@ use crate::sys::proc::{self, Task};
 const CGROUP_INTERVAL: u64 = 100 * MILLISECOND;
 /// The kernel keeps this much of a name.
 const NAME_LENGTH: usize = 15;
+const MOST_LISTED: usize = 8;
 const MOST_GENERATIONS: usize = 1000;
 
 const FOREIGN: &str = "{} is a 32-bit process: it runs undisturbed, but has no stacks and its \
@@ -51,7 +52,10 @@ impl Selection {
         let mut pids = proc::processes();
         pids.retain(|&pid| has_name(pid, name) && refusal::check_target(pid).is_ok());
         let name = printable(name);
-        ensure!(!pids.is_empty(), "no process is named {name}; `ps -e` lists the names");
+        ensure!(
+            !pids.is_empty(),
+            "no process is named {name}; `ps -e` lists the names"
+        );
         Ok(Self {
             pids,
             cgroup: None,
@@ -63,16 +67,34 @@ impl Selection {
     pub fn cgroup(path: &Path) -> Result<Self> {
         let shown = path.display();
         let directory = cgroup_directory(path).with_context(|| {
-            format!("{shown} is no cgroup; give a path that /proc/PID/cgroup shows, or its directory")
+            format!(
+                "{shown} is no cgroup; give a path that /proc/PID/cgroup shows, or its directory"
+            )
         })?;
         let mut pids = members(&directory);
         pids.retain(|&pid| refusal::check_target(pid).is_ok());
-        ensure!(!pids.is_empty(), "the cgroup {shown} holds no process to sample");
+        ensure!(
+            !pids.is_empty(),
+            "the cgroup {shown} holds no process to sample"
+        );
         Ok(Self {
             pids,
             cgroup: Some(directory),
             is_exact: false,
         })
+    }
+
+    /// Such as `nginx (41), nginx (42)`.
+    pub fn describe(&self) -> String {
+        let named = self.pids.iter().take(MOST_LISTED).map(|&pid| {
+            let name = Task::leader(pid).stat_once().map(|stat| stat.name);
+            format!("{} ({pid})", name.unwrap_or_default())
+        });
+        let listed = named.collect::<Vec<_>>().join(", ");
+        match self.pids.len().saturating_sub(MOST_LISTED) {
+            0 => listed,
+            more => format!("{listed} and {more} more"),
+        }
     }
 }
 
@@ -99,7 +121,9 @@ fn cgroup_directory(path: &Path) -> Option<PathBuf> {
     let mut found: Vec<_> = [path.to_owned()].into_iter().chain(mounted).collect();
     found.retain(|directory| directory.join("cgroup.procs").is_file());
     // With several hierarchies, the same path may be in use in only one.
-    let in_use = found.iter().find(|directory| !members(directory).is_empty());
+    let in_use = found
+        .iter()
+        .find(|directory| !members(directory).is_empty());
     in_use.or(found.first()).cloned()
 }
 
@@ -147,20 +171,31 @@ impl Finder {
         }
         // A child born from now on is reported, so whoever is missing was there before its parent
         // was attached to, and shows in the next listing.
-        let generations = if job.settings.with_children { MOST_GENERATIONS } else { 0 };
+        let generations = if job.settings.with_children {
+            MOST_GENERATIONS
+        } else {
+            0
+        };
         for _ in 0..generations {
             let mut children = proc::processes();
             children.retain(|&pid| self.is_unknown(job, pid) && is_child(job, pid));
             if children.is_empty() {
                 break;
             }
-            children.into_iter().for_each(|pid| self.try_attach(job, backend, pid));
+            children
+                .into_iter()
+                .for_each(|pid| self.try_attach(job, backend, pid));
         }
         Ok(())
     }
 
     pub fn attach_newcomers(&mut self, job: &mut Job, backend: &mut dyn Backend, now: u64) {
-        let Some(cgroup) = self.selection.cgroup.as_ref().filter(|_| now >= self.next_look_at) else {
+        let Some(cgroup) = self
+            .selection
+            .cgroup
+            .as_ref()
+            .filter(|_| now >= self.next_look_at)
+        else {
             return;
         };
         self.next_look_at = now + CGROUP_INTERVAL;
@@ -179,7 +214,10 @@ impl Finder {
             return !job.processes.is_empty() || members(cgroup).into_iter().any(is_new);
         }
         let pids = &mut self.selection.pids;
-        while pids.pop_if(|pid| !job.processes.contains_key(pid)).is_some() {}
+        while pids
+            .pop_if(|pid| !job.processes.contains_key(pid))
+            .is_some()
+        {}
         !pids.is_empty()
     }
 
@@ -201,7 +239,11 @@ impl Finder {
     fn pass_over(&mut self, job: &mut Job, pid: Pid, error: anyhow::Error) -> anyhow::Error {
         self.passed_over.insert(pid);
         if refusal::check_target(pid).is_ok() {
-            job.warn("passed over", pid, &format!("a process was left out: {error:#}"));
+            job.warn(
+                "passed over",
+                pid,
+                &format!("a process was left out: {error:#}"),
+            );
         }
         error
     }
@@ -231,7 +273,10 @@ fn attach(job: &mut Job, backend: &mut dyn Backend, pid: Pid) -> Result<()> {
 pub(super) fn is_32_bit(pid: Pid) -> bool {
     let mut start = [0; 5];
     let program = Root::open_link(format!("/proc/{pid}/exe").as_ref());
-    program.and_then(|mut file| file.read_exact(&mut start)).is_ok() && start == *b"\x7fELF\x01"
+    program
+        .and_then(|mut file| file.read_exact(&mut start))
+        .is_ok()
+        && start == *b"\x7fELF\x01"
 }
 
 pub(super) fn mark_foreign(job: &mut Job, pid: Pid) {

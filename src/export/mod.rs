@@ -17,7 +17,7 @@ mod sysprof;
 mod text;
 mod text_diff;
 mod wire;
-mod words;
+pub mod words;
 
 #[cfg(test)]
 mod tests;

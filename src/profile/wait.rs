@@ -82,7 +82,7 @@ pub(super) fn activity<'a>(recording: &'a Recording, span: &Span) -> &'a Activit
     &recording.activities[span.activity as usize]
 }
 
-pub(super) fn state_name(state: State) -> &'static str {
+pub fn state_name(state: State) -> &'static str {
     match state {
         State::Running | State::Kernel => "running",
         State::Blocked => "blocked",

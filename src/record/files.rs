@@ -50,7 +50,10 @@ pub fn rebuild(task: Task, region: &Region) -> Option<Binary> {
     // Where two segments share a page, the earlier one has it as the file does.
     for part in parts.iter().rev() {
         let length = part.range.end - part.range.start;
-        let end = part.file_offset.checked_add(length).filter(|&end| end <= LARGEST_REBUILT)?;
+        let end = part
+            .file_offset
+            .checked_add(length)
+            .filter(|&end| end <= LARGEST_REBUILT)?;
         image.resize(image.len().max(end as usize), 0);
         let place = &mut image[part.file_offset as usize..end as usize];
         Remote::of(task.tid).read(part.range.start, place);
@@ -63,7 +66,10 @@ pub fn rebuild(task: Task, region: &Region) -> Option<Binary> {
 pub fn vdso() -> Option<Binary> {
     let own = Task::leader(std::process::id() as i32);
     let regions = maps::executable(own).ok()?;
-    let range = &regions.iter().find(|region| region.path == b"[vdso]")?.range;
+    let range = &regions
+        .iter()
+        .find(|region| region.path == b"[vdso]")?
+        .range;
     let file = MemoryFile::open(own);
     let remote = Remote {
         tid: own.tid,

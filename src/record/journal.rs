@@ -44,7 +44,8 @@ impl Journal {
         let time = |ns: u64| ns.saturating_sub(self.start_ns);
         match &mut record {
             Record::Process(process) => {
-                (process.start_ns, process.end_ns) = (time(process.start_ns), process.end_ns.map(time));
+                (process.start_ns, process.end_ns) =
+                    (time(process.start_ns), process.end_ns.map(time));
             }
             Record::Thread(thread) => {
                 thread.start = self.tick(thread.start);
@@ -53,7 +54,9 @@ impl Journal {
             Record::Sample(sample) => sample.tick = self.tick(sample.tick),
             Record::Progress(tick) | Record::Pause(tick) => *tick = self.tick(*tick),
             Record::Counter(counter) => counter.time_ns = time(counter.time_ns),
-            Record::Mark(mark) => (mark.start_ns, mark.end_ns) = (time(mark.start_ns), time(mark.end_ns)),
+            Record::Mark(mark) => {
+                (mark.start_ns, mark.end_ns) = (time(mark.start_ns), time(mark.end_ns))
+            }
             _ => {}
         }
         self.writer.write(record);
@@ -65,17 +68,20 @@ impl Journal {
             self.nodes.clear();
         }
         frames.iter().rfold(0, |parent, &(module, address)| {
-            *self.nodes.entry((parent, module, address)).or_insert_with(|| {
-                self.last_node = self.last_node.wrapping_add(1);
-                on_new(module);
-                self.writer.write(Record::Node(Node {
-                    id: self.last_node,
-                    parent,
-                    module,
-                    address,
-                }));
-                self.last_node
-            })
+            *self
+                .nodes
+                .entry((parent, module, address))
+                .or_insert_with(|| {
+                    self.last_node = self.last_node.wrapping_add(1);
+                    on_new(module);
+                    self.writer.write(Record::Node(Node {
+                        id: self.last_node,
+                        parent,
+                        module,
+                        address,
+                    }));
+                    self.last_node
+                })
         })
     }
 

@@ -2,10 +2,10 @@
 
 use std::ffi::OsStr;
 use std::fs::File;
-use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
 use std::io::Read;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::sync::{Arc, Weak};
 
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -94,7 +94,12 @@ impl Entry {
 
     /// Opens a process's perf map once it exists.
     pub fn look_for_perf_map(&mut self) {
-        if let Some(Source::Jit { map: map @ None, root: Some(root), .. }) = &mut self.source {
+        if let Some(Source::Jit {
+            map: map @ None,
+            root: Some(root),
+            ..
+        }) = &mut self.source
+        {
             let path = Path::new(OsStr::from_bytes(&self.record.path));
             *map = root.open(path).ok().map(Arc::new);
         }
@@ -113,12 +118,19 @@ impl Modules {
     /// Looks at a module once, when it is new.
     pub fn has_leak_sanitizer(&mut self, id: u32) -> bool {
         const EXPORT: &[u8] = b"\0__lsan_do_leak_check\0";
-        let source = self.get(id).filter(|entry| !entry.is_defined).and_then(|e| e.source.as_ref());
+        let source = self
+            .get(id)
+            .filter(|entry| !entry.is_defined)
+            .and_then(|e| e.source.as_ref());
         let Some(Source::Elf { binary, .. }) = source else {
             return false;
         };
-        let table = binary.section(".dynstr").filter(|table| table.size < 1 << 20);
-        let names = table.and_then(|table| binary.data(table)).unwrap_or_default();
+        let table = binary
+            .section(".dynstr")
+            .filter(|table| table.size < 1 << 20);
+        let names = table
+            .and_then(|table| binary.data(table))
+            .unwrap_or_default();
         names.windows(EXPORT.len()).any(|name| name == EXPORT)
     }
 
@@ -135,7 +147,11 @@ impl Modules {
             let id = self.file(task, region);
             let is_elf = (self.get(id)).is_some_and(|entry| entry.record.kind() == ModuleKind::Elf);
             let shared_memory: [&[u8]; 4] = [b"/memfd:", b"/dev/", b"/SYSV", b"/anon_hugepage"];
-            if is_elf || !shared_memory.iter().any(|start| region.path.starts_with(start)) {
+            if is_elf
+                || !shared_memory
+                    .iter()
+                    .any(|start| region.path.starts_with(start))
+            {
                 return id;
             }
         }
@@ -157,7 +173,9 @@ impl Modules {
         let root = self.root(task);
         let file = files::open_mapped(task, region, root.as_deref());
         let metadata = file.as_ref().and_then(|file| file.metadata().ok());
-        let stamp = metadata.as_ref().map(|m| (m.len(), m.mtime(), m.mtime_nsec()));
+        let stamp = metadata
+            .as_ref()
+            .map(|m| (m.len(), m.mtime(), m.mtime_nsec()));
         let key = Key::File(region.device, region.inode);
         let known = self.ids.get(&key).and_then(|id| self.entries.get(id));
         if known.is_some_and(|known| stamp.is_some() && known.stamp != stamp) {
@@ -231,6 +249,7 @@ fn read_binary(file: File, may_keep_open: bool) -> Option<Binary> {
 fn rebuilt_or_same(task: Task, region: &Region, root: Option<&Root>) -> Option<Binary> {
     let rebuilt = files::rebuild(task, region)?;
     let mut others = files::at_path(region, root).flat_map(Binary::open);
-    let same = others.find(|other| !other.build_id.is_empty() && other.build_id == rebuilt.build_id);
+    let same =
+        others.find(|other| !other.build_id.is_empty() && other.build_id == rebuilt.build_id);
     same.or(Some(rebuilt))
 }

@@ -75,7 +75,12 @@ impl Recorder {
         result.and(self.close(&mut tree, segment))
     }
 
-    fn record(&mut self, first: Vec<Observation>, tree: &mut Tree, segment: &mut Segment) -> Result<()> {
+    fn record(
+        &mut self,
+        first: Vec<Observation>,
+        tree: &mut Tree,
+        segment: &mut Segment,
+    ) -> Result<()> {
         let mut next = Some(first);
         let (mut flushed_at, mut swept_at) = (0, clock::now());
         while let Some(batch) = next {

@@ -16,7 +16,11 @@ struct Copied<'a>(&'a StackCopy, Pid);
 
 impl Memory for Copied<'_> {
     fn word(&mut self, address: u64) -> Result<u64, StackEnd> {
-        let word = self.0.pieces.iter().find_map(|piece| word_in(piece, address));
+        let word = self
+            .0
+            .pieces
+            .iter()
+            .find_map(|piece| word_in(piece, address));
         word.ok_or(match self.0.is_unchecked && !self.0.pieces.is_empty() {
             true => StackEnd::StackNotCopied,
             false => StackEnd::UnreadableStack,
@@ -30,7 +34,12 @@ impl Memory for Copied<'_> {
 
 impl Tree {
     pub(super) fn snapshot(&mut self, snapshot: Snapshot, walker: &mut Walker) {
-        let Snapshot { tid, since, wait, stack } = snapshot;
+        let Snapshot {
+            tid,
+            since,
+            wait,
+            stack,
+        } = snapshot;
         let Some(pid) = self.threads.get(&tid).map(|thread| thread.pid) else {
             return;
         };
@@ -63,20 +72,30 @@ impl Tree {
         let space = &self.processes.get(&task.pid)?.space;
         let mut walk = walker.walk(&space.code, &copy.registers, &mut Copied(copy, task.tid));
         if matches!(walk.end, StackEnd::UnknownCode | StackEnd::BadReturnAddress) {
-            walk = self.walk_with_newer_maps(task, copy, walker).unwrap_or(walk);
+            walk = self
+                .walk_with_newer_maps(task, copy, walker)
+                .unwrap_or(walk);
         }
         let needs_walk = walk.end == StackEnd::StackNotCopied;
         let needs_stop = walk.end == StackEnd::UnknownRegister && copy.registers.get(FP).is_none();
         if copy.is_unchecked && (needs_walk || needs_stop) {
             let tid = task.tid;
-            self.channel.order(Order::Retake(Retake { tid, since, needs_walk }));
+            self.channel.order(Order::Retake(Retake {
+                tid,
+                since,
+                needs_walk,
+            }));
         }
         let mut frames = Vec::with_capacity(copy.kernel_frames.len() + walk.frames.len());
         if let Some((&pc, callers)) = copy.kernel_frames.split_first() {
             let kernel = self.modules.kernel();
             self.define_module(kernel);
             frames.push((kernel, pc));
-            frames.extend(callers.iter().map(|address| (kernel, address.wrapping_sub(1))));
+            frames.extend(
+                callers
+                    .iter()
+                    .map(|address| (kernel, address.wrapping_sub(1))),
+            );
         }
         let space = &self.processes.get(&task.pid)?.space;
         frames.extend(walk.frames.iter().map(|&address| space.locate(address)));
@@ -85,9 +104,18 @@ impl Tree {
 
     /// The process may have gone on to map something else there, even to exec. So the mappings
     /// that it has now are believed only where they make the stack whole.
-    fn walk_with_newer_maps(&mut self, task: Task, copy: &StackCopy, walker: &mut Walker) -> Option<Walk> {
+    fn walk_with_newer_maps(
+        &mut self,
+        task: Task,
+        copy: &StackCopy,
+        walker: &mut Walker,
+    ) -> Option<Walk> {
         let later = self.maps_budget.spend(|| maps::executable(task))?.ok()?;
-        let regions = self.processes.get(&task.pid)?.space.regions_extended_by(later)?;
+        let regions = self
+            .processes
+            .get(&task.pid)?
+            .space
+            .regions_extended_by(later)?;
         let space = self.space_with(task, regions)?;
         let walk = walker.walk(&space.code, &copy.registers, &mut Copied(copy, task.tid));
         walk.end.error().is_none().then(|| {
@@ -136,7 +164,8 @@ impl Tree {
             activity: self.journal.activity(activity),
         };
         if thread.written.replace(sample) != Some(sample) {
-            self.journal.write(Record::Sample(Sample { tick, ..sample }));
+            self.journal
+                .write(Record::Sample(Sample { tick, ..sample }));
         }
     }
 }

@@ -32,7 +32,9 @@ impl Sockets {
             return target;
         }
         let parts = target.split(", ").map(|part| {
-            let inode = part.strip_prefix("socket:[").and_then(|p| p.strip_suffix(']')?.parse().ok());
+            let inode = part
+                .strip_prefix("socket:[")
+                .and_then(|p| p.strip_suffix(']')?.parse().ok());
             match inode.and_then(|inode| self.addresses(pid, inode)) {
                 Some(addresses) => format!("{part} {addresses}"),
                 None => part.to_owned(),
@@ -50,7 +52,10 @@ impl Sockets {
             self.known.insert(inode, String::new());
             self.known.extend(listed);
         }
-        self.known.get(&inode).map(String::as_str).filter(|text| !text.is_empty())
+        self.known
+            .get(&inode)
+            .map(String::as_str)
+            .filter(|text| !text.is_empty())
     }
 }
 
@@ -61,20 +66,33 @@ fn list(pid: Pid, wanted: u64) -> FxHashMap<u64, String> {
         return found;
     };
     for socket in process.unix().unwrap_or_default() {
-        let path = socket.path.map(|path| printable_bytes(path.as_os_str().as_encoded_bytes()));
-        found.insert(socket.inode, path.map_or("unix".to_owned(), |path| format!("unix {path}")));
+        let path = socket
+            .path
+            .map(|path| printable_bytes(path.as_os_str().as_encoded_bytes()));
+        found.insert(
+            socket.inode,
+            path.map_or("unix".to_owned(), |path| format!("unix {path}")),
+        );
     }
     if found.contains_key(&wanted) {
         return found;
     }
-    for socket in [process.tcp(), process.tcp6()].into_iter().flatten().flatten() {
+    for socket in [process.tcp(), process.tcp6()]
+        .into_iter()
+        .flatten()
+        .flatten()
+    {
         let text = match socket.state {
             TcpState::Listen => format!("tcp listening on {}", socket.local_address),
             _ => format!("tcp {} -> {}", socket.local_address, socket.remote_address),
         };
         found.insert(socket.inode, text);
     }
-    for socket in [process.udp(), process.udp6()].into_iter().flatten().flatten() {
+    for socket in [process.udp(), process.udp6()]
+        .into_iter()
+        .flatten()
+        .flatten()
+    {
         let text = match socket.remote_address.port() {
             0 => format!("udp {}", socket.local_address),
             _ => format!("udp {} -> {}", socket.local_address, socket.remote_address),

@@ -26,15 +26,21 @@ impl Space {
     }
 
     /// The space with these regions instead. Only new ones are looked into.
-    pub fn with(&self, regions: Vec<Region>, task: Task, process: u32, modules: &mut Modules) -> Self {
-        let parts = regions.iter().map(|region| {
-            match self.code.position(region.range.start) {
+    pub fn with(
+        &self,
+        regions: Vec<Region>,
+        task: Task,
+        process: u32,
+        modules: &mut Modules,
+    ) -> Self {
+        let parts = regions
+            .iter()
+            .map(|region| match self.code.position(region.range.start) {
                 Some(at) if self.regions[at] == *region => {
                     (self.code.ranges()[at].clone(), self.mappings[at].clone())
                 }
                 _ => resolve(region, task, process, modules),
-            }
-        });
+            });
         let (ranges, mappings) = parts.unzip();
         Self {
             code: Arc::new(AddressSpace::new(ranges)),
@@ -74,12 +80,20 @@ impl Space {
     }
 }
 
-fn resolve(region: &Region, task: Task, process: u32, modules: &mut Modules) -> (CodeRange, Mapping) {
+fn resolve(
+    region: &Region,
+    task: Task,
+    process: u32,
+    modules: &mut Modules,
+) -> (CodeRange, Mapping) {
     let module = modules.mapped(task, process, region);
     let entry = modules.get(module);
-    let is_generated = entry.as_ref().is_none_or(|e| e.record.kind() == ModuleKind::Jit);
+    let is_generated = entry
+        .as_ref()
+        .is_none_or(|e| e.record.kind() == ModuleKind::Jit);
     let image = entry.and_then(|entry| entry.image());
-    let by_headers = (image.as_ref()).and_then(|i| i.binary.bias(&region.range, region.file_offset));
+    let by_headers =
+        (image.as_ref()).and_then(|i| i.binary.bias(&region.range, region.file_offset));
     let bias = match is_generated {
         true => 0,
         false => by_headers.unwrap_or(region.range.start.wrapping_sub(region.file_offset)),

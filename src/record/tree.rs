@@ -15,7 +15,9 @@ use super::space::Space;
 use crate::binary::Source;
 use crate::engine::Channel;
 use crate::model::observation::{Observation, Origin, Region};
-use crate::model::record::{Activity, Costs, Counter, Mapping, Mark, Process, Record, Sample, StackEnd, Thread};
+use crate::model::record::{
+    Activity, Costs, Counter, Mapping, Mark, Process, Record, Sample, StackEnd, Thread,
+};
 use crate::model::{Pid, Tick};
 use crate::sys::budget::Budget;
 use crate::sys::clock::MILLISECOND;
@@ -84,7 +86,13 @@ impl Tree {
 
     pub fn observe(&mut self, observation: Observation, walker: &mut Walker) {
         match observation {
-            Observation::ProcessStarted { pid, parent, name, origin, time_ns } => {
+            Observation::ProcessStarted {
+                pid,
+                parent,
+                name,
+                origin,
+                time_ns,
+            } => {
                 self.end_process(pid, time_ns);
                 self.last_process += 1;
                 let record = Process {
@@ -102,20 +110,34 @@ impl Tree {
                     self.mark(id, time_ns, "exit");
                 }
             }
-            Observation::ThreadStarted { pid, tid, name, tick } => self.start_thread(pid, tid, name, tick),
+            Observation::ThreadStarted {
+                pid,
+                tid,
+                name,
+                tick,
+            } => self.start_thread(pid, tid, name, tick),
             Observation::ThreadRenamed { tid, name } => {
                 if let Some(process) = self.processes.get_mut(&tid) {
                     process.record.name.clone_from(&name);
                     self.journal.write(Record::Process(process.record.clone()));
                 }
-                self.change_thread(tid, |thread| (thread.record.name, thread.written) = (name, None));
+                self.change_thread(tid, |thread| {
+                    (thread.record.name, thread.written) = (name, None)
+                });
             }
-            Observation::ThreadRan { tid } => self.change_thread(tid, |thread| thread.record.ran = true),
+            Observation::ThreadRan { tid } => {
+                self.change_thread(tid, |thread| thread.record.ran = true)
+            }
             Observation::ThreadEnded { tid, tick } => {
                 self.change_thread(tid, |thread| thread.record.end = Some(tick));
                 self.threads.remove(&tid);
             }
-            Observation::Maps { pid, tid, version, regions } => {
+            Observation::Maps {
+                pid,
+                tid,
+                version,
+                regions,
+            } => {
                 if let Some(space) = self.space_with(Task { pid, tid }, regions) {
                     self.set_space(pid, space, Some(version));
                 }
@@ -123,7 +145,8 @@ impl Tree {
             Observation::Snapshot(snapshot) => self.snapshot(snapshot, walker),
             Observation::Progress(tick) => {
                 let periods = u64::from(tick.saturating_sub(self.progress));
-                self.samples += self.threads.len() as u64 * if self.is_paused { 0 } else { periods };
+                self.samples +=
+                    self.threads.len() as u64 * if self.is_paused { 0 } else { periods };
                 (self.progress, self.is_paused) = (self.progress.max(tick), false);
             }
             Observation::Paused(tick) => {
@@ -131,16 +154,32 @@ impl Tree {
                 self.journal.write(Record::Pause(tick));
                 (self.threads.values_mut()).for_each(|t| (t.written, t.activity) = (None, None));
             }
-            Observation::Counter { pid, time_ns, kind, value } => {
-                let process = self.processes.get(&pid).map_or(0, |process| process.record.id);
+            Observation::Counter {
+                pid,
+                time_ns,
+                kind,
+                value,
+            } => {
+                let process = self
+                    .processes
+                    .get(&pid)
+                    .map_or(0, |process| process.record.id);
                 let kind = kind.into();
-                self.journal.write(Record::Counter(Counter { process, time_ns, kind, value }));
+                self.journal.write(Record::Counter(Counter {
+                    process,
+                    time_ns,
+                    kind,
+                    value,
+                }));
             }
             Observation::Mark(mark) => self.journal.write(Record::Mark(mark)),
             Observation::Warning(text) => self.journal.write(Record::Warning(text)),
             Observation::Costs(costs) => {
                 let unreadable_marks = self.costs.unreadable_marks;
-                self.costs = Costs { unreadable_marks, ..*costs };
+                self.costs = Costs {
+                    unreadable_marks,
+                    ..*costs
+                };
             }
             Observation::UnreadableMark => self.costs.unreadable_marks += 1,
             Observation::Interval(tick) => self.progress = self.progress.max(tick),
@@ -155,7 +194,14 @@ impl Tree {
             Origin::Found => {}
         }
         let (space, version) = (Space::empty(), 0);
-        self.processes.insert(record.pid, LiveProcess { record, space, version });
+        self.processes.insert(
+            record.pid,
+            LiveProcess {
+                record,
+                space,
+                version,
+            },
+        );
     }
 
     fn end_process(&mut self, pid: Pid, time_ns: u64) -> Option<u32> {
@@ -180,7 +226,10 @@ impl Tree {
         self.last_thread += 1;
         let record = Thread {
             id: self.last_thread,
-            process: self.processes.get(&pid).map_or(0, |process| process.record.id),
+            process: self
+                .processes
+                .get(&pid)
+                .map_or(0, |process| process.record.id),
             tid,
             name,
             start,
@@ -207,7 +256,11 @@ impl Tree {
 
     pub(super) fn space_with(&mut self, task: Task, regions: Vec<Region>) -> Option<Space> {
         let process = self.processes.get(&task.pid)?;
-        Some(process.space.with(regions, task, process.record.id, &mut self.modules))
+        Some(
+            process
+                .space
+                .with(regions, task, process.record.id, &mut self.modules),
+        )
     }
 
     pub(super) fn set_space(&mut self, pid: Pid, space: Space, version: Option<u64>) {
@@ -215,7 +268,8 @@ impl Tree {
             return;
         };
         process.version = version.unwrap_or(process.version);
-        self.spaces.publish(pid, Some((process.version, space.code.clone())));
+        self.spaces
+            .publish(pid, Some((process.version, space.code.clone())));
         let mut new = space.mappings.clone();
         new.retain(|mapping| !process.space.has(mapping));
         process.space = space;
@@ -223,7 +277,8 @@ impl Tree {
         for mapping in new {
             if self.watches_for_sanitizer && self.modules.has_leak_sanitizer(mapping.module) {
                 self.watches_for_sanitizer = false;
-                self.journal.write(Record::Warning(format!("{name} {LEAK_SANITIZER}")));
+                self.journal
+                    .write(Record::Warning(format!("{name} {LEAK_SANITIZER}")));
             }
             self.write_mapping(mapping);
         }
@@ -245,7 +300,8 @@ impl Tree {
     /// Begins another capture at `tick`, with all that holds then.
     pub fn continue_in(&mut self, journal: Journal, tick: Tick) {
         (self.journal, self.costs) = (journal, Costs::default());
-        (self.modules.all()).for_each(|entry| (entry.is_defined, entry.is_sampled) = (false, false));
+        (self.modules.all())
+            .for_each(|entry| (entry.is_defined, entry.is_sampled) = (false, false));
         let mut mappings = Vec::new();
         let mut processes: Vec<_> = self.processes.values().collect();
         processes.sort_unstable_by_key(|process| process.record.id);
@@ -253,13 +309,21 @@ impl Tree {
             self.journal.write(Record::Process(process.record.clone()));
             mappings.extend(process.space.mappings.iter().cloned());
         }
-        mappings.into_iter().for_each(|mapping| self.write_mapping(mapping));
+        mappings
+            .into_iter()
+            .for_each(|mapping| self.write_mapping(mapping));
         let tids: Vec<Pid> = self.threads.keys().copied().collect();
         for &tid in &tids {
-            self.change_thread(tid, |thread| (thread.record.ran, thread.written) = (false, None));
+            self.change_thread(tid, |thread| {
+                (thread.record.ran, thread.written) = (false, None)
+            });
         }
         for tid in tids {
-            let modules: Vec<u32> = self.threads[&tid].frames.iter().map(|frame| frame.0).collect();
+            let modules: Vec<u32> = self.threads[&tid]
+                .frames
+                .iter()
+                .map(|frame| frame.0)
+                .collect();
             modules.into_iter().for_each(|id| self.define_module(id));
             self.write_sample(tid, tick);
         }
@@ -267,10 +331,19 @@ impl Tree {
 
     pub fn flush(&mut self) -> io::Result<()> {
         self.journal.write(Record::Progress(self.progress));
-        self.journal.write(Record::Costs(Box::new(self.costs.clone())));
+        self.journal
+            .write(Record::Costs(Box::new(self.costs.clone())));
         // A map can be opened only while its mount is there.
-        for mapping in self.processes.values().flat_map(|process| &process.space.mappings) {
-            if let Some(entry) = self.modules.get(mapping.module).filter(|entry| entry.is_sampled) {
+        for mapping in self
+            .processes
+            .values()
+            .flat_map(|process| &process.space.mappings)
+        {
+            if let Some(entry) = self
+                .modules
+                .get(mapping.module)
+                .filter(|entry| entry.is_sampled)
+            {
                 entry.look_for_perf_map();
             }
         }
@@ -278,14 +351,19 @@ impl Tree {
     }
 
     pub fn sweep(&mut self) {
-        let mappings = self.processes.values().flat_map(|process| &process.space.mappings);
+        let mappings = self
+            .processes
+            .values()
+            .flat_map(|process| &process.space.mappings);
         let mapped: FxHashSet<u32> = mappings.map(|mapping| mapping.module).collect();
         self.modules.sweep(&mapped);
     }
 
     pub fn sources(&mut self) -> FxHashMap<u32, Source> {
         let sampled = self.modules.all().filter(|entry| entry.is_sampled);
-        sampled.filter_map(|entry| Some((entry.record.id, entry.source.clone()?))).collect()
+        sampled
+            .filter_map(|entry| Some((entry.record.id, entry.source.clone()?)))
+            .collect()
     }
 
     pub fn show(&self, live: &Live) {

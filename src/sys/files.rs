@@ -57,3 +57,24 @@ impl Drop for Allowance {
         KEPT.fetch_sub(1, Relaxed);
     }
 }
+
+/// A file with no name: in the temporary directory, or in memory where there is none.
+pub fn scratch() -> std::io::Result<std::fs::File> {
+    use nix::sys::memfd::{MFdFlags, memfd_create};
+    tempfile::tempfile().or_else(|_| Ok(memfd_create("capture", MFdFlags::MFD_CLOEXEC)?.into()))
+}
+
+/// Copies a file from its start, without moving the offset that its writer may use.
+pub fn copy_whole(file: &std::fs::File, out: &mut dyn std::io::Write) -> std::io::Result<()> {
+    use std::os::unix::fs::FileExt;
+    let (mut buffer, mut offset) = (vec![0; 1 << 16], 0);
+    loop {
+        match file.read_at(&mut buffer, offset)? {
+            0 => return Ok(()),
+            length => {
+                out.write_all(&buffer[..length])?;
+                offset += length as u64;
+            }
+        }
+    }
+}

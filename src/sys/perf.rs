@@ -20,7 +20,10 @@ const HEAD_OFFSET: usize = 1024;
 const TAIL_OFFSET: usize = 1032;
 
 /// One event, for one thread on one CPU.
-pub struct Event(OwnedFd, #[expect(dead_code, reason = "held until dropped")] Allowance);
+pub struct Event(
+    OwnedFd,
+    #[expect(dead_code, reason = "held until dropped")] Allowance,
+);
 
 impl Event {
     pub fn open(mut attributes: perf_event_attr, tid: Pid, cpu: u32) -> nix::Result<Self> {

@@ -144,7 +144,11 @@ impl Status {
 
     /// The same for its process.
     pub fn inner_pid(&self) -> Option<Pid> {
-        self.field("NStgid")?.split_whitespace().last()?.parse().ok()
+        self.field("NStgid")?
+            .split_whitespace()
+            .last()?
+            .parse()
+            .ok()
     }
 
     /// Stands in for `schedstat` on a kernel without it.
@@ -172,7 +176,9 @@ pub fn processes() -> Vec<Pid> {
 /// A process's arguments, the first 64 KB of them.
 pub fn arguments(pid: Pid) -> Vec<String> {
     let bytes = read_bytes(&format!("/proc/{pid}/cmdline")).unwrap_or_default();
-    let words = bytes.split(|&byte| byte == 0).filter(|word| !word.is_empty());
+    let words = bytes
+        .split(|&byte| byte == 0)
+        .filter(|word| !word.is_empty());
     words.map(printable_bytes).collect()
 }
 
@@ -249,7 +255,10 @@ fn parse_syscall(bytes: &[u8]) -> Option<Entry> {
     let mut next = || u64::from_str_radix(fields.next()?.strip_prefix("0x")?, 16).ok();
     let call = match number {
         ..0 => None,
-        _ => Some((number, [next()?, next()?, next()?, next()?, next()?, next()?])),
+        _ => Some((
+            number,
+            [next()?, next()?, next()?, next()?, next()?, next()?],
+        )),
     };
     let (sp, pc) = (next()?, next()?);
     Some(Entry { call, sp, pc })
@@ -260,7 +269,8 @@ mod tests {
     use super::*;
     use crate::testing::for_all_damage;
 
-    const STAT: &[u8] = b"7 (a) R\xff (b) S 1 7 7 0 -1 4194560 90 0 2 0 5 6 0 0 20 0 1 0 99 8192 3 \
+    const STAT: &[u8] =
+        b"7 (a) R\xff (b) S 1 7 7 0 -1 4194560 90 0 2 0 5 6 0 0 20 0 1 0 99 8192 3 \
         18446744073709551615 1 2 4096 0 0 0 0 0 0 0 0 0 17 1 0 0 0 0 0\n";
 
     #[test]

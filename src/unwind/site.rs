@@ -119,7 +119,9 @@ impl Sites {
     /// What precedes the site's pc.
     pub fn call(&self, site: &Site, place: Place, memory: &mut dyn Memory) -> CallSite {
         let read = &mut code_reader(place, self.is_hurried, memory);
-        *site.call.get_or_init(|| machine::call_before(place.pc, read))
+        *site
+            .call
+            .get_or_init(|| machine::call_before(place.pc, read))
     }
 
     /// How far the frame pointer is above sp at the site, if the function's code fixes that.
@@ -174,7 +176,9 @@ fn plan_in_file(
     let plan = match Rule::from_table(&function, context, address) {
         Ok(rule) if rule.return_address == Saved::Lost => Plan::Root,
         // Some of these tables are sketchy, and the kernel's layout is fixed.
-        Ok(rule) if rule.is_signal => Plan::Known(machine::signal_rule(place, read).unwrap_or(rule)),
+        Ok(rule) if rule.is_signal => {
+            Plan::Known(machine::signal_rule(place, read).unwrap_or(rule))
+        }
         Ok(rule) => Plan::Known(rule),
         Err(_) => Plan::Broken,
     };

@@ -132,8 +132,12 @@ impl Walker {
         let is_blind = self.method == Method::FramePointer && !is_trampoline;
         match &site.plan {
             Plan::Root => Err(StackEnd::Root),
-            _ if is_blind && let Ok(caller) = self.follow_frame_pointer(target, frame) => Ok(caller),
-            Plan::Known(rule) if rule.needs_frame_pointer() && frame.registers.get(FP).is_none() => {
+            _ if is_blind && let Ok(caller) = self.follow_frame_pointer(target, frame) => {
+                Ok(caller)
+            }
+            Plan::Known(rule)
+                if rule.needs_frame_pointer() && frame.registers.get(FP).is_none() =>
+            {
                 self.deduce_frame_pointer(target, frame, place, &site, rule)
             }
             Plan::Known(rule) => frame.step(rule, target.memory),
@@ -155,7 +159,9 @@ impl Walker {
     ) -> Result<Frame, StackEnd> {
         let sp = frame.registers.get(SP).filter(|_| frame.sp_is_exact);
         let height = self.sites.height(site, place, target.memory);
-        let fp = sp.zip(height).and_then(|(sp, height)| sp.checked_add(height));
+        let fp = sp
+            .zip(height)
+            .and_then(|(sp, height)| sp.checked_add(height));
         let mut deduced = *frame;
         deduced.registers.set(FP, fp);
         deduced.is_deduced = true;
@@ -200,7 +206,12 @@ impl Walker {
         Err(end)
     }
 
-    fn verify(&mut self, target: &mut Target, caller: Frame, blind: bool) -> Result<Frame, StackEnd> {
+    fn verify(
+        &mut self,
+        target: &mut Target,
+        caller: Frame,
+        blind: bool,
+    ) -> Result<Frame, StackEnd> {
         let place = target.place(&caller).ok_or(StackEnd::BadReturnAddress)?;
         // Interpreters push return addresses of their own making.
         if blind && place.code.image.is_none() {

@@ -33,7 +33,10 @@ impl Rings {
         probe.set_exclude_kernel(1);
         Event::open(probe, 0, u32::MAX).map_err(explain)?;
         let mut by_cpu = Err(anyhow!("no ring size to try"));
-        for &pages in pages.as_ref().map_or(&DEFAULT_PAGES[..], std::slice::from_ref) {
+        for &pages in pages
+            .as_ref()
+            .map_or(&DEFAULT_PAGES[..], std::slice::from_ref)
+        {
             by_cpu = by_cpu.or_else(|_| map_rings(pages));
         }
         Ok(Self {
@@ -49,11 +52,12 @@ impl Rings {
     pub fn follow(&self, tid: Pid, from_exec: bool) -> nix::Result<Vec<Event>> {
         let mut event = clock_event();
         event.__bindgen_anon_1.sample_period = self.period_ns;
-        event.sample_type = abi::PERF_SAMPLE_TID
+        event.sample_type = (abi::PERF_SAMPLE_TID
             | abi::PERF_SAMPLE_TIME
             | abi::PERF_SAMPLE_CALLCHAIN
             | abi::PERF_SAMPLE_REGS_USER
-            | abi::PERF_SAMPLE_STACK_USER;
+            | abi::PERF_SAMPLE_STACK_USER)
+            .into();
         event.sample_regs_user = arch::PERF_REGISTERS;
         event.sample_max_stack = MOST_KERNEL_FRAMES;
         event.set_exclude_kernel((!self.sees_kernel).into());
@@ -126,7 +130,9 @@ fn explain(errno: Errno) -> Error {
     let is_filtered = own.and_then(|status| status.number("Seccomp")) == Some(2);
     let cause = match (proc::kernel_setting("perf_event_paranoid"), errno) {
         (None, _) => "this kernel has no support for it".to_owned(),
-        (_, Errno::EPERM | Errno::ENOSYS) if is_filtered => "a seccomp filter forbids it".to_owned(),
+        (_, Errno::EPERM | Errno::ENOSYS) if is_filtered => {
+            "a seccomp filter forbids it".to_owned()
+        }
         (Some(level @ 3..), _) => format!("kernel.perf_event_paranoid is {level}, and 2 is needed"),
         _ if is_filtered => "a seccomp filter or a security module forbids it".to_owned(),
         _ => errno.desc().to_lowercase(),

@@ -49,11 +49,15 @@ impl Perf {
         let Some(process) = job.processes.get_mut(&pid) else {
             return;
         };
-        let overlaps = |old: &Region| old.range.start < new.range.end && new.range.start < old.range.end;
+        let overlaps =
+            |old: &Region| old.range.start < new.range.end && new.range.start < old.range.end;
         let regions = &mut process.memory.regions;
         if (regions.iter()).any(|old| overlaps(old) && old.inode != new.inode) {
             for tid in process.threads.keys() {
-                self.supplies.get_mut(tid).into_iter().for_each(Supply::discard);
+                self.supplies
+                    .get_mut(tid)
+                    .into_iter()
+                    .for_each(Supply::discard);
             }
         }
         // Mappings that were there before we came have yet to be read.
@@ -83,7 +87,10 @@ impl Perf {
             return;
         };
         if task.pid == task.tid && job.settings.with_children {
-            let inherited = job.processes.get(&parent.pid).map(|p| p.memory.regions.clone());
+            let inherited = job
+                .processes
+                .get(&parent.pid)
+                .map(|p| p.memory.regions.clone());
             job.start_process(task.pid, parent.pid, name.clone(), Origin::Fork);
             if let Some((process, regions)) = job.processes.get_mut(&task.pid).zip(inherited) {
                 process.memory.is_unannounced = !regions.is_empty();
@@ -109,14 +116,18 @@ impl Perf {
 /// Adds a mapping, in place of whatever was there.
 fn insert(regions: &mut Vec<Region>, new: Region) {
     let first = regions.partition_point(|old| old.range.end <= new.range.start);
-    let end = regions.partition_point(|old| old.range.start < new.range.end).max(first);
+    let end = regions
+        .partition_point(|old| old.range.start < new.range.end)
+        .max(first);
     let mut before = regions[first..end].first().cloned();
     let mut after = regions[first..end].last().cloned();
     if let Some(old) = &mut before {
         old.range.end = new.range.start;
     }
     if let Some(old) = &mut after {
-        old.file_offset = old.file_offset.wrapping_add(new.range.end - old.range.start);
+        old.file_offset = old
+            .file_offset
+            .wrapping_add(new.range.end - old.range.start);
         old.range.start = new.range.end;
     }
     let parts = [before, Some(new), after].into_iter().flatten();
@@ -142,8 +153,15 @@ mod tests {
         let mut regions = vec![region(10, 50), region(60, 70)];
         insert(&mut regions, region(20, 30));
         insert(&mut regions, region(55, 80));
-        let seen = regions.iter().map(|r| (r.range.clone(), r.file_offset, r.inode));
-        let expected = [(10..20, 0, 10), (20..30, 0, 20), (30..50, 20, 10), (55..80, 0, 55)];
+        let seen = regions
+            .iter()
+            .map(|r| (r.range.clone(), r.file_offset, r.inode));
+        let expected = [
+            (10..20, 0, 10),
+            (20..30, 0, 20),
+            (30..50, 20, 10),
+            (55..80, 0, 55),
+        ];
         assert!(seen.eq(expected));
     }
 }

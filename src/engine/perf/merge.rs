@@ -138,7 +138,9 @@ mod tests {
                     watermark = if next == 0 { time } else { watermark };
                     rings[next].drain(&mut merger);
                     next = (next + 1) % rings.len();
-                    merged.extend(std::iter::from_fn(|| merger.pop(watermark * u64::from(next == 0))));
+                    merged.extend(std::iter::from_fn(|| {
+                        merger.pop(watermark * u64::from(next == 0))
+                    }));
                 }
             }
             rings.iter_mut().for_each(|ring| ring.drain(&mut merger));

@@ -79,7 +79,9 @@ impl Perf {
 
     /// Moves every ring's records to the merger, and handles those up to `watermark`.
     fn read_rings(&mut self, job: &mut Job, watermark: u64) {
-        job.costs.rings.resize(self.rings.by_cpu.len(), RingCosts::default());
+        job.costs
+            .rings
+            .resize(self.rings.by_cpu.len(), RingCosts::default());
         for (place, (cpu, ring)) in self.rings.by_cpu.iter_mut().enumerate() {
             let costs = &mut job.costs.rings[place];
             (costs.cpu, costs.size_bytes) = (*cpu, ring.size() as u64);
@@ -98,7 +100,11 @@ impl Perf {
     }
 
     fn pay(&mut self, job: &mut Job, tid: Pid, token: Token) {
-        let Some(process) = job.pids.get(&tid).and_then(|pid| job.processes.get_mut(pid)) else {
+        let Some(process) = job
+            .pids
+            .get(&tid)
+            .and_then(|pid| job.processes.get_mut(pid))
+        else {
             return;
         };
         if let Some(thread) = process.threads.get_mut(&tid)
@@ -170,7 +176,9 @@ impl Backend for Perf {
         let Some(thread) = job.thread(tid) else {
             return;
         };
-        let has_lost = self.lost_at.is_some_and(|at| due.asked_at < at + AFTER_LOSS);
+        let has_lost = self
+            .lost_at
+            .is_some_and(|at| due.asked_at < at + AFTER_LOSS);
         let filler = match (has_lost, self.rings.sees_kernel) {
             (true, _) => Some(Token::Missing(StackEnd::Dropped)),
             (_, false) => Some(Token::InKernel),

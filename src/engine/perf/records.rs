@@ -16,8 +16,15 @@ pub enum Record {
     /// With no copy if the thread has no 64-bit user state, as when it is exiting.
     Sample(Pid, Option<Box<StackCopy>>),
     Mapped(Pid, Region),
-    Named { task: Task, name: String, is_exec: bool },
-    Born { task: Task, parent: Task },
+    Named {
+        task: Task,
+        name: String,
+        is_exec: bool,
+    },
+    Born {
+        task: Task,
+        parent: Task,
+    },
     Ended(Task),
     Lost(u64),
     Throttled,
@@ -100,7 +107,11 @@ fn parse_region(mut fields: Fields) -> Option<Region> {
         file_offset: if inode == 0 { 0 } else { file_offset },
         device,
         inode,
-        path: Vec::from(if fields.text() == b"//anon" { &[] } else { fields.text() }),
+        path: Vec::from(if fields.text() == b"//anon" {
+            &[]
+        } else {
+            fields.text()
+        }),
     })
 }
 
@@ -114,7 +125,9 @@ fn parse_stack(mut fields: Fields) -> Option<Box<StackCopy>> {
     let registers = arch::from_perf(&fields.words(arch::PERF_REGISTERS.count_ones().into())?)?;
     let reserved = fields.word()?;
     let stack = fields.bytes(reserved)?;
-    let filled = stack.get(..fields.word()? as usize).filter(|stack| !stack.is_empty())?;
+    let filled = stack
+        .get(..fields.word()? as usize)
+        .filter(|stack| !stack.is_empty())?;
     let mut copy = StackCopy::new(registers, vec![(registers.get(SP)?, filled.to_vec())]);
     (copy.kernel_frames, copy.is_unchecked) = (kernel_frames, true);
     Some(Box::new(copy))

@@ -52,5 +52,7 @@ pub fn was_cut(task: Task, call: &Call) -> bool {
 fn total(remote: Remote, address: u64, count: u64) -> u64 {
     let bytes = remote.bytes(address, count.min(1024) as usize * 16);
     let lengths = bytes.as_chunks().0.iter().skip(1).step_by(2);
-    lengths.fold(0, |sum, &length| sum.saturating_add(u64::from_le_bytes(length)))
+    lengths.fold(0, |sum, &length| {
+        sum.saturating_add(u64::from_le_bytes(length))
+    })
 }

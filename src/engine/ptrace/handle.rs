@@ -79,7 +79,8 @@ impl Tracer {
         let registers = is_due.then(|| stop.registers()).flatten();
         let taken = registers.and_then(|at| copy_stack(job, tid, at.for_unwinding()));
         let tracee = self.add(tid);
-        let (deadline_before, was_interrupted) = (tracee.state.deadline(), tracee.state.is_interrupted);
+        let (deadline_before, was_interrupted) =
+            (tracee.state.deadline(), tracee.state.is_interrupted);
         let actions = tracee.state.on(event, &mut stop);
         let is_entry = event == Event::Call && tracee.state.is_inside_call();
         if is_entry || !tracee.state.is_inside_call() {
@@ -90,11 +91,13 @@ impl Tracer {
         stop.carry_out(actions);
 
         if let Some(taken) = taken {
-            job.pauses.add(clock::now().saturating_sub(taken.stopped_at));
+            job.pauses
+                .add(clock::now().saturating_sub(taken.stopped_at));
             taken.send(job);
         }
         self.deadlines.remove(&(deadline_before.unwrap_or(0), tid));
-        self.deadlines.extend(deadline.map(|deadline| (deadline, tid)));
+        self.deadlines
+            .extend(deadline.map(|deadline| (deadline, tid)));
         if matches!(actions.edit, Some(Edit::Concede(_))) {
             job.warn("conceded", pid, CONCEDED);
         }
@@ -123,13 +126,17 @@ pub fn copy_stack(job: &mut Job, tid: Pid, registers: Registers) -> Option<Taken
         process.census.recount(thread);
         let spent = |count: crate::sys::proc::RunCount| count.run_ns + count.queued_ns;
         stopped_at = noticed_at.min(stopped_at + spent(thread.count).saturating_sub(spent(before)));
-        thread.rests_at = (due.blocked.is_none() && !job.settings.suspend_always).then_some(thread.count);
+        thread.rests_at =
+            (due.blocked.is_none() && !job.settings.suspend_always).then_some(thread.count);
     }
     let (memory, copier) = (&process.memory, &mut job.copier);
     let (copy, wait) = match due.blocked.take() {
         Some((entry, wait)) if registers.get(SP) == Some(entry.sp) => {
             thread.was_woken = true;
-            (copier.copy_and_learn(memory, thread, registers, entry), wait)
+            (
+                copier.copy_and_learn(memory, thread, registers, entry),
+                wait,
+            )
         }
         _ => {
             let copy = copier.copy_quickly(memory, thread, registers);
@@ -165,11 +172,18 @@ fn check_for_cut(job: &mut Job, stop: &mut Stop, event: Event) {
     if !arch::REMEMBERS_CALL {
         let seen = job.thread(stop.task.tid).and_then(|thread| thread.entry);
         let seen = seen.filter(|entry| (entry.sp, entry.pc) == (call.sp, call.pc));
-        call.arguments[0] = seen.and_then(|entry| entry.call).map_or(u64::MAX, |c| c.1[0]);
+        call.arguments[0] = seen
+            .and_then(|entry| entry.call)
+            .map_or(u64::MAX, |c| c.1[0]);
     }
-    if cuts::was_cut(stop.task, &call) && !matches!(event, Event::Signal(s) if stop.has_handler(s)) {
+    if cuts::was_cut(stop.task, &call) && !matches!(event, Event::Signal(s) if stop.has_handler(s))
+    {
         job.costs.cut_transfers += 1;
-        let text = if job.settings.guard_calls { CUT_THOUGH_GUARDED } else { CUT };
+        let text = if job.settings.guard_calls {
+            CUT_THOUGH_GUARDED
+        } else {
+            CUT
+        };
         job.warn("cut", stop.task.pid, text);
     }
 }

@@ -149,7 +149,9 @@ impl State {
         });
         self.restart = None;
         Some(match restart.limit {
-            Limit::After(_, result) if restart.deadline() <= Some(now) => Edit::Finish(call, result),
+            Limit::After(_, result) if restart.deadline() <= Some(now) => {
+                Edit::Finish(call, result)
+            }
             // Restarting every time could keep its timeout from ever firing.
             Limit::Unknown if earlier.is_some() => self.let_through(Edit::Concede(call), call),
             _ => {
@@ -174,7 +176,12 @@ impl State {
         }
     }
 
-    fn at_entry(&mut self, call: Call, was_interrupted: bool, facts: &mut impl Facts) -> Option<Edit> {
+    fn at_entry(
+        &mut self,
+        call: Call,
+        was_interrupted: bool,
+        facts: &mut impl Facts,
+    ) -> Option<Edit> {
         self.restart = self.restart.filter(|restart| restart.call.is_same(&call));
         self.genuine = self.genuine.and_then(|(known, left)| {
             (left > 0 && !known.is_same(&call)).then(|| (known, left - 1))

@@ -33,8 +33,18 @@ impl Facts for Scripted {
         self.now
     }
     fn call(&mut self) -> Option<(arch::Call, bool)> {
-        let result = if let At::Exit(result) = self.at { result } else { 0 };
-        Some((arch::Call { result, ..self.call }, self.at == At::Entry))
+        let result = if let At::Exit(result) = self.at {
+            result
+        } else {
+            0
+        };
+        Some((
+            arch::Call {
+                result,
+                ..self.call
+            },
+            self.at == At::Entry,
+        ))
     }
     fn interrupted_call(&mut self) -> Option<arch::Call> {
         (self.at == At::Exit(EINTR)).then_some(self.call)
@@ -179,7 +189,11 @@ fn in_any_order_each_stop_has_one_release_and_no_timeout_is_early() {
             (thread.now, thread.at) = (thread.now + delay, at);
             state.is_interrupted |= interrupted;
             let Actions { edit, release, .. } = state.on(event, &mut thread);
-            let signal = if let Signal(signal) = event { signal } else { 0 };
+            let signal = if let Signal(signal) = event {
+                signal
+            } else {
+                0
+            };
             match event {
                 GroupStop(_) => assert_eq!(release, Listen),
                 _ if guards => assert_eq!(release, ToCall(signal)),

@@ -85,7 +85,9 @@ impl Tracer {
     /// Handles the thread's report, if it has one.
     fn poll(&mut self, job: &mut Job, tid: Pid) -> bool {
         let report = wait::peek(tid);
-        report.inspect(|&report| self.handle(job, tid, report)).is_some()
+        report
+            .inspect(|&report| self.handle(job, tid, report))
+            .is_some()
     }
 
     fn poll_all(&mut self, job: &mut Job) {
@@ -198,7 +200,10 @@ impl Backend for Tracer {
             return self.request(job, tid, due);
         };
         let (since, is_late) = (earlier.since, due.asked_at - earlier.asked_at > PATIENCE);
-        let is_covered = thread.latest.as_ref().is_some_and(|latest| latest.0 == since);
+        let is_covered = thread
+            .latest
+            .as_ref()
+            .is_some_and(|latest| latest.0 == since);
         if !self.poll(job, tid) && is_late && !is_covered {
             give_up(job, tid, since);
         }
@@ -225,7 +230,12 @@ impl Backend for Tracer {
 
     /// An interrupt that lands once we are gone would leave its EINTR in place.
     fn finish(&mut self, job: &mut Job) {
-        let until = clock::now() + if job.settings.once { PATIENCE } else { LAST_PATIENCE };
+        let until = clock::now()
+            + if job.settings.once {
+                PATIENCE
+            } else {
+                LAST_PATIENCE
+            };
         self.poll_all(job);
         loop {
             let interrupted = self.tracees.iter().filter(|(_, t)| t.state.is_interrupted);

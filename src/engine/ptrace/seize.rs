@@ -57,7 +57,10 @@ fn seize_threads(pid: Pid, with_children: bool, progress: &AtomicUsize) -> Resul
             seized.retain(|&tid| tid != pid);
         }
         let mut is_complete = true;
-        for tid in proc::threads(pid).into_iter().filter(|&tid| tried.insert(tid)) {
+        for tid in proc::threads(pid)
+            .into_iter()
+            .filter(|&tid| tried.insert(tid))
+        {
             progress.fetch_add(1, Relaxed);
             match ptrace::seize(tid, with_children) {
                 Ok(()) => seized.push(tid),
@@ -79,7 +82,9 @@ fn seize_threads(pid: Pid, with_children: bool, progress: &AtomicUsize) -> Resul
 /// Whether a thread is alive and not yet ours.
 fn needs_seizing(task: Task) -> bool {
     task.status().is_ok_and(|status| {
-        let is_dead = status.field("State").is_none_or(|s| s.starts_with(['Z', 'X']));
+        let is_dead = status
+            .field("State")
+            .is_none_or(|s| s.starts_with(['Z', 'X']));
         !is_dead && status.number("TracerPid") != Some(nix::unistd::gettid().as_raw())
     })
 }

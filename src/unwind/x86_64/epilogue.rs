@@ -203,7 +203,9 @@ impl Path {
 /// The DWARF number of a whole general register.
 fn number(register: Register) -> Option<usize> {
     const BY_ENCODING: [usize; 16] = [0, 2, 1, 3, 7, 6, 4, 5, 8, 9, 10, 11, 12, 13, 14, 15];
-    register.is_gpr64().then(|| BY_ENCODING.get(register.number()).copied())?
+    register
+        .is_gpr64()
+        .then(|| BY_ENCODING.get(register.number()).copied())?
 }
 
 #[cfg(test)]

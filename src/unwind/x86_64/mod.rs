@@ -48,7 +48,9 @@ fn plt_depth(start: u64, pc: u64, read: &mut ReadCode) -> Option<i64> {
     use iced_x86::{Decoder, FlowControl};
     // The first stub, if it is the one for lazy binding, is entered with an index pushed.
     let header = read(start, 6);
-    let is_lazy = [&b"\xff\x35"[..], b"\xf3\x0f\x1e\xfa\x41\x53"].iter().any(|code| header.starts_with(code));
+    let is_lazy = [&b"\xff\x35"[..], b"\xf3\x0f\x1e\xfa\x41\x53"]
+        .iter()
+        .any(|code| header.starts_with(code));
     let header_size = if header.starts_with(b"\xf3") { 32 } else { 16 };
     let (from, mut depth) = match pc - start {
         offset if is_lazy && offset < header_size => (start, 8),
@@ -83,7 +85,8 @@ pub(super) fn is_new_thread(frame: &Registers, is_return: bool, memory: &mut dyn
         return false;
     }
     let code = memory.code(frame.pc.wrapping_sub(7), 11);
-    code.windows(AFTER_CLONE.len()).any(|code| code == AFTER_CLONE)
+    code.windows(AFTER_CLONE.len())
+        .any(|code| code == AFTER_CLONE)
 }
 
 pub(super) fn call_before(pc: u64, read: &mut ReadCode) -> CallSite {

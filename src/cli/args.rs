@@ -1,0 +1,402 @@
+//! The commands and their options. Help, completions and the manual page all come from here.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use clap::builder::{NonEmptyStringValueParser, PossibleValuesParser};
+use clap::{Args, Parser, Subcommand, ValueEnum, ValueHint, value_parser};
+use regex::Regex;
+
+use super::{Usage, output, terminal, values};
+use crate::engine::targets::Selection;
+use crate::model::Pid;
+use crate::profile::{GroupBy, Mode, View};
+use crate::session::{DEFAULT_DEPTH, DEFAULT_RATE, MOST_DEPTH, MOST_RATE};
+use crate::symbolize::{self, Symbolizer};
+
+const EXAMPLES: &str = "\
+Examples:
+  sampler run -- make -j8                 profile a command into flamegraph.svg
+  sampler attach --pid 1234 -d 30s        profile a running process for 30 seconds
+  sampler dump --pid 1234                 see why it hangs
+  sampler report flamegraph.sampler -f text --mode cpu";
+
+/// A wall-clock profiler that needs no root, no perf and no rebuild
+///
+/// It samples every thread of a job, running or waiting, and draws a flame graph of where all
+/// the time goes.
+#[derive(Parser)]
+#[command(name = "sampler", version, after_help = EXAMPLES)]
+pub struct Arguments {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run a command and profile it
+    ///
+    /// Ends when the command ends, and exits as it did. SIGUSR1 writes the outputs so far, and
+    /// SIGUSR2 switches sampling on and off.
+    Run(Run),
+    /// Profile running processes and their descendants
+    ///
+    /// Ends on --duration, Ctrl-C, SIGTERM, SIGHUP or the last target's exit, and always writes its
+    /// files. SIGUSR1 writes the outputs so far, and SIGUSR2 switches sampling on and off.
+    Attach(Attach),
+    /// Show captures or folded stacks again, in any view or format
+    Report(Report),
+    /// Show what changed between two profiles
+    Diff(Diff),
+    /// Print every thread's stack and wait once, and find deadlocks
+    Dump(Dump),
+    /// Watch functions and threads live
+    Top(Top),
+    /// Say what works here, and the remedy for what doesn't
+    Doctor {
+        /// Check this process too
+        #[arg(short, long, value_parser = value_parser!(Pid).range(1..))]
+        pid: Option<Pid>,
+    },
+    /// Print a completion script for a shell
+    Completions { shell: clap_complete::Shell },
+    /// Print the manual page; read it with `sampler man | man -l -`
+    Man,
+}
+
+#[derive(Args)]
+pub struct Run {
+    /// The command and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
+    pub command: Vec<OsString>,
+    #[command(flatten)]
+    pub options: Recording,
+}
+
+#[derive(Args)]
+pub struct Attach {
+    #[command(flatten)]
+    pub target: Target,
+    #[command(flatten)]
+    pub options: Recording,
+}
+
+#[derive(Args)]
+pub struct Report {
+    /// Captures or folded stacks; several are merged, and - is standard input
+    #[arg(required = true, value_name = "CAPTURE")]
+    pub inputs: Vec<PathBuf>,
+    #[command(flatten)]
+    pub output: Output,
+    #[command(flatten)]
+    pub publishing: Publishing,
+    #[command(flatten)]
+    pub view: ViewOptions,
+}
+
+#[derive(Args)]
+pub struct Diff {
+    /// A capture or folded stacks
+    pub before: PathBuf,
+    /// A capture or folded stacks
+    pub after: PathBuf,
+    #[command(flatten)]
+    pub output: Output,
+    #[command(flatten)]
+    pub view: ViewOptions,
+}
+
+#[derive(Args)]
+pub struct Dump {
+    #[command(flatten)]
+    pub target: Target,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+    /// Machine frames to keep of each stack
+    #[arg(long, value_name = "N", default_value_t = 256, value_parser = up_to(MOST_DEPTH))]
+    pub max_depth: u32,
+    /// Leave out the targets' descendants
+    #[arg(long)]
+    pub no_children: bool,
+    #[command(flatten)]
+    pub debug: DebugFiles,
+}
+
+#[derive(Args)]
+pub struct Top {
+    #[command(flatten)]
+    pub target: Target,
+    #[command(flatten)]
+    pub sampling: Sampling,
+    #[command(flatten)]
+    pub debug: DebugFiles,
+}
+
+#[derive(Args)]
+#[group(required = true, multiple = false)]
+#[command(next_help_heading = "Target")]
+pub struct Target {
+    /// Process ids, separated by commas
+    #[arg(short, long, value_delimiter = ',', value_parser = value_parser!(Pid).range(1..))]
+    pid: Vec<Pid>,
+    /// Every process with this name
+    #[arg(long, value_parser = NonEmptyStringValueParser::new())]
+    name: Option<String>,
+    /// Every process in this cgroup and those below it, now or later
+    #[arg(long, value_name = "PATH")]
+    cgroup: Option<PathBuf>,
+}
+
+/// What `run` and `attach` share.
+#[derive(Args)]
+pub struct Recording {
+    #[command(flatten)]
+    pub sampling: Sampling,
+    /// Stop sampling after this long, as in 30, 30s, 500ms or 2m
+    #[arg(short, long, value_name = "TIME", value_parser = values::positive_time)]
+    pub duration: Option<Duration>,
+    /// Start with sampling off, until SIGUSR2
+    #[arg(long)]
+    pub paused: bool,
+    /// A file or FIFO to which the program appends lines of NAME or START_NS END_NS NAME
+    #[arg(long, value_name = "FILE")]
+    pub marks: Option<PathBuf>,
+    /// Write a capture and the outputs at each interval, under timestamped names
+    #[arg(long, value_name = "TIME", value_parser = values::positive_time)]
+    pub every: Option<Duration>,
+    /// Keep the files of only the last N intervals
+    #[arg(long, value_name = "N", requires = "every", value_parser = up_to(u32::MAX))]
+    pub keep: Option<u32>,
+    #[command(flatten)]
+    pub output: Output,
+    #[command(flatten)]
+    pub publishing: Publishing,
+    #[command(flatten)]
+    pub view: ViewOptions,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Recording")]
+pub struct Sampling {
+    /// Samples per second of each thread
+    #[arg(short, long, value_name = "HZ", default_value_t = DEFAULT_RATE, value_parser = up_to(MOST_RATE))]
+    pub rate: u32,
+    /// Machine frames to keep of each stack, innermost first
+    #[arg(long, value_name = "N", default_value_t = DEFAULT_DEPTH, value_parser = up_to(MOST_DEPTH))]
+    pub max_depth: u32,
+    /// How to walk stacks: with frame pointers, call frame tables, or whichever is right
+    #[arg(long, value_name = "HOW", default_value = "auto")]
+    pub unwind: Unwind,
+    /// Stop only the threads that need it, or every thread on every tick
+    #[arg(long, value_name = "WHEN", default_value = "needed")]
+    pub suspend: Suspend,
+    /// Leave out the targets' descendants
+    #[arg(long)]
+    pub no_children: bool,
+    /// Never interrupt a thread inside a system call, so that no transfer is cut short
+    #[arg(long)]
+    pub guard_calls: bool,
+    /// How to sample running threads; perf never stops one, but is often forbidden
+    #[arg(long, default_value = "ptrace")]
+    pub engine: Engine,
+    /// Pages in each CPU's ring for --engine perf: a power of two
+    #[arg(long, value_name = "N", value_parser = values::ring_pages)]
+    pub ring_pages: Option<usize>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Output")]
+pub struct Output {
+    /// Where to write; repeatable, and - is standard output [default: flamegraph.svg]
+    ///
+    /// The ending picks the format: .svg, .folded, .txt, .sampler (the capture), .markup, .pb.gz
+    /// (pprof), .speedscope.json, .firefox.json[.gz], .trace.json (Chrome), .pftrace (Perfetto)
+    /// or .syscap (Sysprof).
+    #[arg(short, long = "output", value_name = "FILE")]
+    pub outputs: Vec<PathBuf>,
+    /// The format, where the ending doesn't say
+    #[arg(short, long, value_name = "NAME", value_parser = PossibleValuesParser::new(output::format_names()))]
+    pub format: Option<String>,
+    /// Print no progress and no summary
+    #[arg(short, long)]
+    pub quiet: bool,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Output")]
+pub struct Publishing {
+    /// Keep no capture beside the output
+    #[arg(long)]
+    pub no_capture: bool,
+    /// Write the summary as JSON
+    #[arg(long, value_name = "FILE")]
+    pub stats: Option<PathBuf>,
+    /// Send the profile to a Grafana Pyroscope server
+    #[arg(long, value_name = "URL", value_hint = ValueHint::Url)]
+    pub push: Option<String>,
+    /// A label for --push; repeatable
+    #[arg(long = "label", value_name = "K=V", requires = "push", value_parser = values::label)]
+    pub labels: Vec<(String, String)>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "View")]
+pub struct ViewOptions {
+    /// Show all time, time running or waiting for a CPU, or time blocked
+    #[arg(long, default_value = "wall")]
+    mode: ModeName,
+    /// The frames that stand before each stack
+    #[arg(long, value_name = "WHAT", default_value = "thread")]
+    group_by: GroupName,
+    /// Keep the threads whose name matches
+    #[arg(long, value_name = "REGEX", value_parser = values::pattern)]
+    thread: Option<Regex>,
+    /// Keep the stacks in which a frame matches
+    #[arg(long, value_name = "REGEX", value_parser = values::pattern)]
+    focus: Option<Regex>,
+    /// Drop the stacks in which a frame matches
+    #[arg(long, value_name = "REGEX", value_parser = values::pattern)]
+    ignore: Option<Regex>,
+    /// Leave out what came before this time into the recording
+    #[arg(long, value_name = "TIME", value_parser = values::time)]
+    from: Option<Duration>,
+    /// Leave out what came after this time into the recording
+    #[arg(long, value_name = "TIME", value_parser = values::positive_time)]
+    to: Option<Duration>,
+    /// Leave out the threads that never ran
+    #[arg(long)]
+    hide_idle: bool,
+    /// Give each frame its file and line
+    #[arg(long)]
+    lines: bool,
+    /// Leave out inlined functions
+    #[arg(long)]
+    no_inline: bool,
+    /// Merge stacks from their innermost frame outward
+    #[arg(long)]
+    reverse: bool,
+    /// Follow each wait for a lock with what the holder was doing
+    #[arg(long)]
+    blame: bool,
+    #[command(flatten)]
+    pub debug: DebugFiles,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Names")]
+pub struct DebugFiles {
+    /// Look here too for debug files and binaries; repeatable
+    #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
+    debug_dir: Vec<PathBuf>,
+    /// Fetch missing debug files from the servers in DEBUGINFOD_URLS
+    #[arg(long)]
+    debuginfod: bool,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Unwind {
+    Auto,
+    Fp,
+    Cfi,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Suspend {
+    Needed,
+    Always,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Engine {
+    Ptrace,
+    Perf,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum ModeName {
+    Wall,
+    Cpu,
+    Blocked,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum GroupName {
+    Thread,
+    Process,
+    Pid,
+    Tid,
+    None,
+}
+
+fn up_to(most: u32) -> clap::builder::RangedI64ValueParser<u32> {
+    value_parser!(u32).range(1..=i64::from(most))
+}
+
+impl Target {
+    /// Says what a name or a cgroup matched, unless `quiet`.
+    pub fn select(&self, quiet: bool) -> Result<Selection> {
+        let selection = match (&self.name, &self.cgroup) {
+            (Some(name), _) => Selection::named(name)?,
+            (_, Some(path)) => Selection::cgroup(path)?,
+            _ => return Selection::pids(&self.pid),
+        };
+        if !quiet {
+            terminal::say(&format!("Matched {}", selection.describe()));
+        }
+        Ok(selection)
+    }
+}
+
+impl ViewOptions {
+    pub fn view(&self) -> Result<View> {
+        let is_backward = self.from.zip(self.to).is_some_and(|(from, to)| from >= to);
+        ensure!(
+            !is_backward,
+            Usage("--from must come before --to".to_owned())
+        );
+        Ok(View {
+            mode: match self.mode {
+                ModeName::Wall => Mode::Wall,
+                ModeName::Cpu => Mode::Cpu,
+                ModeName::Blocked => Mode::Blocked,
+            },
+            group_by: match self.group_by {
+                GroupName::Thread => GroupBy::Thread,
+                GroupName::Process => GroupBy::Process,
+                GroupName::Pid => GroupBy::Pid,
+                GroupName::Tid => GroupBy::Tid,
+                GroupName::None => GroupBy::None,
+            },
+            thread: self.thread.clone(),
+            focus: self.focus.clone(),
+            ignore: self.ignore.clone(),
+            from: self.from,
+            to: self.to,
+            hide_idle: self.hide_idle,
+            lines: self.lines,
+            no_inline: self.no_inline,
+            reverse: self.reverse,
+            blame: self.blame,
+            timeline: false,
+        })
+    }
+}
+
+impl DebugFiles {
+    pub fn symbolizer(&self) -> Result<Symbolizer> {
+        for directory in &self.debug_dir {
+            ensure!(
+                directory.is_dir(),
+                "--debug-dir {} is not a directory",
+                directory.display()
+            );
+        }
+        Ok(Symbolizer::new(symbolize::Options {
+            debug_dirs: self.debug_dir.clone(),
+            debuginfod: self.debuginfod,
+        }))
+    }
+}

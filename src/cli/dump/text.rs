@@ -1,0 +1,106 @@
+//! A dump for people.
+
+use std::io::{self, Write};
+
+use indexmap::IndexMap;
+
+use super::snapshot::{Frame, Link, Process, Snapshot, Thread};
+use crate::export::words::counted;
+
+/// The rest of a group's threads, or of its waits, are only counted.
+const MOST_LISTED: usize = 6;
+
+pub fn write(snapshot: &Snapshot, out: &mut dyn Write) -> io::Result<()> {
+    for (index, process) in snapshot.processes.iter().enumerate() {
+        write!(out, "{}", if index > 0 { "\n" } else { "" })?;
+        write_process(process, out)?;
+    }
+    // Last, where it is still on the screen.
+    for cycle in &snapshot.deadlocks {
+        writeln!(out, "\nDeadlock")?;
+        for (link, owner) in cycle.iter().zip(cycle.iter().cycle().skip(1)) {
+            let Link {
+                name, tid, lock, ..
+            } = link;
+            writeln!(
+                out,
+                "  {name} ({tid}) waits for {lock}, held by {} ({})",
+                owner.name, owner.tid
+            )?;
+        }
+    }
+    out.flush()
+}
+
+fn write_process(process: &Process, out: &mut dyn Write) -> io::Result<()> {
+    let threads = counted(process.threads.len() as u64, "thread");
+    writeln!(out, "Process {} ({}), {threads}", process.name, process.pid)?;
+    let mut groups: IndexMap<_, Vec<&Thread>> = IndexMap::new();
+    for thread in &process.threads {
+        let key = (&thread.frames, thread.end, thread.state, &thread.call);
+        groups.entry(key).or_default().push(thread);
+    }
+    for ((frames, end, ..), threads) in groups {
+        writeln!(out)?;
+        write_waits(&threads, out)?;
+        frames
+            .iter()
+            .try_for_each(|frame| write_frame(frame, out))?;
+        match end {
+            "root" => {}
+            "truncated" => writeln!(out, "      [truncated]")?,
+            reason => writeln!(out, "      [unwind error: {reason}]")?,
+        }
+    }
+    Ok(())
+}
+
+/// One line for each thing that threads with the same stack wait on.
+fn write_waits(threads: &[&Thread], out: &mut dyn Write) -> io::Result<()> {
+    let mut waits: IndexMap<String, Vec<&Thread>> = IndexMap::new();
+    for &thread in threads {
+        let state = if thread.wait.starts_with(thread.state) {
+            ""
+        } else {
+            "blocked in "
+        };
+        let owner = thread.lock.as_ref().and_then(|lock| lock.owner_tid);
+        let owner = owner.map_or(String::new(), |tid| format!(" ({tid})"));
+        waits
+            .entry(format!("{state}{}{owner}", thread.wait))
+            .or_default()
+            .push(thread);
+    }
+    for (wait, threads) in waits.iter().take(MOST_LISTED) {
+        let listed = threads
+            .iter()
+            .take(MOST_LISTED)
+            .map(|it| format!("{} ({})", it.name, it.tid));
+        let more = match threads.len().saturating_sub(MOST_LISTED) {
+            0 => String::new(),
+            more => format!(" and {more} more"),
+        };
+        writeln!(
+            out,
+            "  {}{more}: {wait}",
+            listed.collect::<Vec<_>>().join(", ")
+        )?;
+    }
+    match waits.values().skip(MOST_LISTED).map(Vec::len).sum() {
+        0 => Ok(()),
+        more => writeln!(
+            out,
+            "  and {more} more with this stack; --json lists them all"
+        ),
+    }
+}
+
+fn write_frame(frame: &Frame, out: &mut dyn Write) -> io::Result<()> {
+    let inlined = if frame.inlined { " (inlined)" } else { "" };
+    let place = match (&frame.file, frame.line) {
+        (Some(file), Some(line)) => format!("  at {file}:{line}"),
+        _ if frame.function.starts_with(&frame.module) => String::new(),
+        _ => format!("  in {}", frame.module),
+    };
+    writeln!(out, "      {}{inlined}{place}", frame.function)
+}

@@ -1,0 +1,117 @@
+//! Makes a profile and sends it everywhere that was asked for.
+
+use std::fs::File;
+
+use anyhow::{Result, anyhow, ensure};
+
+use super::{Content, Destination, Product};
+use crate::cli::args::{Publishing, ViewOptions};
+use crate::cli::summary::Summary;
+use crate::cli::{Usage, terminal};
+use crate::profile::{Input, Profile, View};
+use crate::push::Pusher;
+use crate::sys::files;
+
+pub struct Publisher {
+    pub view: View,
+    pub quiet: bool,
+    stats: Option<Destination>,
+    pusher: Option<Pusher>,
+    /// Failures have been shown as they happened.
+    has_failed: bool,
+}
+
+impl Publisher {
+    /// Checks everything that can be checked before there is a profile.
+    pub fn new(
+        products: &[Product],
+        options: &Publishing,
+        view: &ViewOptions,
+        quiet: bool,
+    ) -> Result<Self> {
+        let mut view = view.view()?;
+        view.timeline = (products.iter())
+            .any(|product| matches!(product.content, Content::Export(it) if it.needs_timeline));
+        let stats = options.stats.as_deref().map(Destination::new);
+        let destinations = || products.iter().map(|product| &product.destination);
+        let is_shared = destinations().any(|it| Some(it) == stats.as_ref());
+        ensure!(
+            !is_shared,
+            Usage("--stats needs a place of its own".to_owned())
+        );
+        let start =
+            |url: &str| Pusher::start(url, &options.labels, Box::new(|it| terminal::warn(&it)));
+        let pusher = options.push.as_deref().map(start).transpose();
+        let pusher = pusher.map_err(|error| Usage(format!("{error:#}")))?;
+        destinations()
+            .chain(&stats)
+            .try_for_each(Destination::check)?;
+        Ok(Self {
+            view,
+            quiet,
+            stats,
+            pusher,
+            has_failed: false,
+        })
+    }
+
+    /// Writes each product, whatever happens to the others. `capture` is the complete file to copy
+    /// for a product that is one, and `summary` holds what is known already.
+    pub fn publish(
+        &mut self,
+        inputs: &[Input],
+        capture: Option<&File>,
+        products: &[Product],
+        mut summary: Summary,
+    ) {
+        let profile = Profile::build(inputs, &self.view);
+        summary.measure(inputs, &profile);
+        for Product {
+            content,
+            destination,
+        } in products
+        {
+            terminal::progress(&format!("writing {destination}"));
+            let written = match (content, capture) {
+                (Content::Export(format), _) => {
+                    let gzip = destination.to_string().to_lowercase().ends_with(".gz");
+                    destination.write(|out| format.write(&profile, gzip, out))
+                }
+                (Content::Capture, Some(file)) => {
+                    destination.write_private(|out| files::copy_whole(file, out))
+                }
+                (Content::Capture, None) => continue,
+            };
+            if self.note(written) && *destination != Destination::Stdout {
+                summary.files.push(destination.to_string());
+            }
+        }
+        if let Some(pusher) = self.pusher.as_ref().filter(|_| !summary.is_interim) {
+            pusher.send(&profile);
+        }
+        if let Some(stats) = &self.stats {
+            let written = stats.write(|out| summary.write_json(out));
+            self.note(written);
+        }
+        if !self.quiet {
+            summary.print();
+        }
+    }
+
+    /// Shows and remembers a failure. Returns whether there was none.
+    pub fn note(&mut self, outcome: Result<()>) -> bool {
+        if let Err(error) = &outcome {
+            terminal::complain(error);
+            self.has_failed = true;
+        }
+        outcome.is_ok()
+    }
+
+    /// Waits for what is being pushed.
+    pub fn finish(self) -> Result<()> {
+        self.pusher.map_or(Ok(()), Pusher::finish)?;
+        (!self.has_failed)
+            .then_some(())
+            .ok_or(anyhow!(crate::cli::Shown))
+    }
+}

@@ -1,0 +1,94 @@
+//! The numbers that `top` shows.
+
+use std::cmp::Reverse;
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+
+use crate::export::words::percent;
+use crate::model::Pid;
+use crate::model::recording::{Recording, Span};
+use crate::profile::{
+    FunctionTime, Input, Mode, Profile, View, describe_wait, functions, state_name,
+};
+
+/// Shares are of this much of the latest time.
+pub const WINDOW: Duration = Duration::from_secs(5);
+
+#[derive(Default)]
+pub struct Board {
+    pub samples: u64,
+    pub functions: Vec<FunctionTime>,
+    /// The busiest first.
+    pub threads: Vec<ThreadRow>,
+    pub warning: Option<String>,
+}
+
+pub struct ThreadRow {
+    pub tid: Pid,
+    pub name: String,
+    pub state: &'static str,
+    pub running_percent: f64,
+    pub wait: String,
+}
+
+impl Board {
+    /// Forgets the spans before the window, so that memory doesn't grow with time.
+    pub fn new(recording: &mut Recording, mode: Mode) -> Self {
+        let period_ns = recording.header.period_ns;
+        let first = recording
+            .ticks
+            .saturating_sub((WINDOW.as_nanos() as u64 / period_ns) as u32);
+        let threads = thread_rows(recording, first);
+        let view = View {
+            mode,
+            from: Some(Duration::from_nanos(u64::from(first) * period_ns)),
+            ..View::default()
+        };
+        let placeholder = Recording::new(recording.header.clone());
+        let inputs = [Input::Recording(std::mem::replace(recording, placeholder))];
+        let profile = Profile::build(&inputs, &view);
+        let (samples, functions) = (profile.total(), functions(&profile));
+        drop(profile);
+        if let [Input::Recording(lent)] = inputs {
+            *recording = lent;
+        }
+        Self {
+            samples,
+            functions,
+            threads,
+            warning: recording.warnings.last().cloned(),
+        }
+    }
+}
+
+fn thread_rows(recording: &Recording, first: u32) -> Vec<ThreadRow> {
+    // Each living thread's latest span, its running periods and all its periods.
+    let mut tallies: FxHashMap<u32, (&Span, u64, u64)> = FxHashMap::default();
+    for span in &recording.spans {
+        let periods = (span.start + span.periods).saturating_sub(span.start.max(first));
+        if periods > 0 && recording.threads[span.thread as usize].end.is_none() {
+            let is_running = Mode::Cpu.shows(recording.activities[span.activity as usize].state());
+            let (latest, running, all) = tallies.entry(span.thread).or_insert((span, 0, 0));
+            *latest = span;
+            *running += u64::from(if is_running { periods } else { 0 });
+            *all += u64::from(periods);
+        }
+    }
+    let mut tallies: Vec<_> = tallies.into_values().collect();
+    tallies.sort_by_key(|&(span, running, _)| (Reverse(running), span.thread));
+    let row = |(span, running, all): (&Span, u64, u64)| {
+        let thread = &recording.threads[span.thread as usize];
+        let state = state_name(recording.activities[span.activity as usize].state());
+        ThreadRow {
+            tid: thread.tid,
+            name: thread.name.clone(),
+            state,
+            running_percent: percent(running, all),
+            wait: Some(describe_wait(recording, span))
+                .filter(|wait| wait != state)
+                .unwrap_or_default(),
+        }
+    };
+    tallies.into_iter().map(row).collect()
+}

@@ -1,0 +1,197 @@
+//! `sampler top`: a live view of a capture that is being written.
+
+mod board;
+mod screen;
+
+use std::io::{IsTerminal, stdin, stdout};
+use std::os::fd::AsFd;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use nix::sys::signal::Signal;
+use nix::sys::signalfd::SignalFd;
+use ratatui::DefaultTerminal;
+use ratatui::crossterm::event::{self, Event, KeyCode, KeyEvent, KeyModifiers};
+
+use self::board::Board;
+use self::screen::Screen;
+use super::args::Top;
+use super::output::Destination;
+use super::record::stamped;
+use super::{Usage, terminal};
+use crate::engine::{Order, Subject};
+use crate::export::Format;
+use crate::naming::Named;
+use crate::profile::{Input, Mode, Profile, View};
+use crate::record::Segment;
+use crate::session::{self, Plan, Session};
+use crate::symbolize::Symbolizer;
+use crate::sys::clock::{self, MILLISECOND, SECOND};
+use crate::sys::{files, signals};
+
+struct Viewer {
+    session: Session,
+    symbolizer: Symbolizer,
+    named: Option<Named>,
+    screen: Screen,
+}
+
+/// Gives the terminal back, even in a panic.
+struct Borrowed(DefaultTerminal);
+
+impl Drop for Borrowed {
+    fn drop(&mut self) {
+        let _ = self.0.show_cursor();
+        let _ = ratatui::try_restore();
+    }
+}
+
+pub fn top(arguments: Top) -> Result<()> {
+    use Signal::*;
+    let (settings, symbolizer) = (
+        arguments.sampling.settings()?,
+        arguments.debug.symbolizer()?,
+    );
+    let problem = "top needs a terminal; in a script, use `sampler attach -d 5s -o - -f text`";
+    ensure!(
+        stdin().is_terminal() && stdout().is_terminal(),
+        Usage(problem.to_owned())
+    );
+    session::prepare()?;
+    let diverted = [
+        SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGWINCH, SIGTSTP, SIGUSR1, SIGUSR2,
+    ];
+    let signals = signals::divert(&diverted.into_iter().collect())?;
+    let targets = arguments.target.select(false)?;
+    let screen = Screen::new(targets.describe());
+    let (mut plan, _captures) =
+        Plan::in_scratch(settings, arguments.sampling.max_depth, targets.describe());
+    plan.method = arguments.sampling.method();
+    let session = Session::start(plan, Subject::Running(targets))?;
+    let mut viewer = Viewer {
+        session,
+        symbolizer,
+        named: None,
+        screen,
+    };
+    let mut borrowed = Borrowed(ratatui::try_init().context("can't set up the terminal")?);
+    let watched = viewer.watch(&mut borrowed.0, &signals);
+    drop(borrowed);
+    if let Ok(true) = watched {
+        terminal::say("The target has ended");
+    }
+    viewer.session.channel.order(Order::Stop);
+    viewer.session.finish().and(watched.map(drop))
+}
+
+impl Viewer {
+    /// Returns whether it was the target that ended.
+    fn watch(&mut self, terminal: &mut DefaultTerminal, signals: &SignalFd) -> Result<bool> {
+        let (keyboard, mut refresh_at) = (stdin(), clock::now() + 250 * MILLISECOND);
+        loop {
+            terminal.draw(|frame| self.screen.draw(frame))?;
+            let descriptors = [self.session.descriptor(), signals.as_fd(), keyboard.as_fd()];
+            let [has_ended, _, _] = clock::sleep_until(refresh_at, descriptors);
+            if has_ended {
+                return Ok(true);
+            }
+            while let Ok(Some(details)) = signals.read_signal() {
+                match details.ssi_signo as i32 {
+                    libc::SIGWINCH | libc::SIGTSTP => {}
+                    libc::SIGUSR1 => self.save(),
+                    libc::SIGUSR2 => self.toggle_pause(),
+                    _ => return Ok(false),
+                }
+            }
+            while event::poll(Duration::ZERO)? {
+                if let Event::Key(key) = event::read()?
+                    && !self.press(key)
+                {
+                    return Ok(false);
+                }
+            }
+            if clock::now() >= refresh_at {
+                self.refresh()?;
+                refresh_at = clock::now() + SECOND;
+            }
+        }
+    }
+
+    /// Returns whether to go on.
+    fn press(&mut self, key: KeyEvent) -> bool {
+        match key.code {
+            KeyCode::Char('c') if key.modifiers.contains(KeyModifiers::CONTROL) => return false,
+            KeyCode::Char('q') | KeyCode::Esc => return false,
+            KeyCode::Char('s') => self.screen.by_total ^= true,
+            KeyCode::Char('p' | ' ') => self.toggle_pause(),
+            KeyCode::Char('w') => self.save(),
+            KeyCode::Char('m') => {
+                self.screen.mode = match self.screen.mode {
+                    Mode::Wall => Mode::Cpu,
+                    Mode::Cpu => Mode::Blocked,
+                    Mode::Blocked => Mode::Wall,
+                };
+                self.fill_board();
+            }
+            _ => {}
+        }
+        true
+    }
+
+    fn toggle_pause(&mut self) {
+        self.screen.is_paused ^= true;
+        self.session.channel.order(Order::TogglePause);
+    }
+
+    fn refresh(&mut self) -> Result<()> {
+        let so_far = (!self.screen.is_paused)
+            .then(self.session.peephole())
+            .flatten();
+        match (so_far, &mut self.named) {
+            (None, _) => return Ok(()),
+            (Some(segment), Some(named)) => named.catch_up(&segment, &mut self.symbolizer)?,
+            (Some(segment), None) => {
+                self.named = Some(Named::segment(&segment, &mut self.symbolizer, &mut |_| ())?);
+            }
+        }
+        self.fill_board();
+        Ok(())
+    }
+
+    fn fill_board(&mut self) {
+        if let Some(named) = &mut self.named {
+            self.screen.board = named
+                .reader
+                .with_recording(|it| Board::new(it, self.screen.mode));
+        }
+    }
+
+    fn save(&mut self) {
+        let so_far = self.session.peephole()().context("nothing has been recorded yet");
+        let saved = so_far.and_then(|segment| self.write_files(segment));
+        self.screen.message = saved.unwrap_or_else(|error| format!("{error:#}"));
+    }
+
+    fn write_files(&mut self, mut segment: Segment) -> Result<String> {
+        let now = clock::unix_now();
+        let [picture, capture] =
+            ["top.svg", "top.sampler"].map(|name| stamped(Path::new(name), now, Duration::MAX));
+        let (picture, capture) = (Destination::File(picture), Destination::File(capture));
+        // The recorder goes on writing its own file.
+        let copy = files::scratch()?;
+        files::copy_whole(&segment.file, &mut &copy)?;
+        segment.file = copy.into();
+        let mut named = Named::segment(&segment, &mut self.symbolizer, &mut |_| ())?;
+        named.reader.complete(segment.file.clone())?;
+        capture.write_private(|out| files::copy_whole(&segment.file, out))?;
+        let view = View {
+            mode: self.screen.mode,
+            ..View::default()
+        };
+        let inputs = [Input::Recording(named.reader.into_recording())];
+        let format = Format::named("svg").context("there is no SVG format")?;
+        picture.write(|out| format.write(&Profile::build(&inputs, &view), false, out))?;
+        Ok(format!("Wrote {picture} and {capture}"))
+    }
+}

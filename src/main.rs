@@ -1,0 +1,5 @@
+//! The `sampler` command.
+
+fn main() -> std::process::ExitCode {
+    sampler::command_line()
+}
