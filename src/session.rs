@@ -112,7 +112,7 @@ impl Session {
         let engine = thread::Builder::new()
             .name("engine".to_owned())
             .spawn(move || {
-                let _guard = AtExit(|| drop(ended.write(1)));
+                let _guard = AtExit(|| _ = ended.write(1));
                 engine::run(settings, subject, to_recorder, scout, |start_ns| {
                     Ok(started.send((start_ns, nix::unistd::gettid()))?)
                 })

@@ -115,6 +115,11 @@ impl Reader {
         self.assembler.with_recording(borrow)
     }
 
+    /// Lets a reader that only shows the present run for ever.
+    pub fn forget_spans_before(&mut self, tick: crate::model::Tick) {
+        self.assembler.forget_spans_before(tick);
+    }
+
     /// The recording's id for the module that has this id in the file.
     pub fn module(&self, id: u32) -> Option<u32> {
         self.assembler.module(id)

@@ -31,9 +31,9 @@ pub use functions::{FunctionTime, functions};
 pub use groups::Group;
 pub use stacks::{Frame, FrameKind, StackId, Stacks};
 pub use timeline::{ProcessTracks, Slice, Timeline, Track};
-pub use tree::{Time, Times, Tree};
+pub use tree::{Time, Tree};
 pub use view::{GroupBy, Mode, View};
-pub use wait::{LockWait, describe_wait, lock_of, state_name};
+pub use wait::{describe_wait, lock_of, state_name};
 
 /// Numbers each distinct value, in the order of first sight.
 pub type Interner<T> = IndexSet<T, FxBuildHasher>;

@@ -20,10 +20,10 @@ const HEAD_OFFSET: usize = 1024;
 const TAIL_OFFSET: usize = 1032;
 
 /// One event, for one thread on one CPU.
-pub struct Event(
-    OwnedFd,
-    #[expect(dead_code, reason = "held until dropped")] Allowance,
-);
+pub struct Event {
+    descriptor: OwnedFd,
+    _allowance: Allowance,
+}
 
 impl Event {
     pub fn open(mut attributes: perf_event_attr, tid: Pid, cpu: u32) -> nix::Result<Self> {
@@ -33,13 +33,22 @@ impl Event {
         // SAFETY: `attributes` is valid for the size that it states.
         let fd = unsafe { perf_event_open(&raw mut attributes, tid, cpu as i32, -1, flags) };
         // SAFETY: the descriptor is new, so nothing else owns it.
-        Errno::result(fd).map(|fd| Self(unsafe { OwnedFd::from_raw_fd(fd) }, allowance))
+        let descriptor = Errno::result(fd).map(|fd| unsafe { OwnedFd::from_raw_fd(fd) })?;
+        Ok(Self {
+            descriptor,
+            _allowance: allowance,
+        })
     }
 
     /// Sends this event's records to a ring on the same CPU.
     pub fn write_to(&self, ring: &Ring) -> nix::Result<()> {
         // SAFETY: the request takes a descriptor, not a pointer.
-        let result = unsafe { ioctls::SET_OUTPUT(self.0.as_raw_fd(), ring.event.0.as_raw_fd()) };
+        let result = unsafe {
+            ioctls::SET_OUTPUT(
+                self.descriptor.as_raw_fd(),
+                ring.event.descriptor.as_raw_fd(),
+            )
+        };
         Errno::result(result).map(drop)
     }
 }
@@ -60,7 +69,16 @@ impl Ring {
         let length = NonZeroUsize::new(size.saturating_add(page_size)).ok_or(Errno::EINVAL)?;
         let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
         // SAFETY: a new mapping at an address of the kernel's choice aliases nothing.
-        let base = unsafe { mmap(None, length, access, MapFlags::MAP_SHARED, &event.0, 0) }?;
+        let base = unsafe {
+            mmap(
+                None,
+                length,
+                access,
+                MapFlags::MAP_SHARED,
+                &event.descriptor,
+                0,
+            )
+        }?;
         Ok(Self {
             event,
             base,
@@ -74,7 +92,7 @@ impl Ring {
     }
 
     pub fn descriptor(&self) -> BorrowedFd<'_> {
-        self.event.0.as_fd()
+        self.event.descriptor.as_fd()
     }
 
     /// Lends the unread bytes, in two parts where they wrap, then gives their room back.

@@ -173,15 +173,6 @@ pub fn processes() -> Vec<Pid> {
     numbered_entries("/proc")
 }
 
-/// A process's arguments, the first 64 KB of them.
-pub fn arguments(pid: Pid) -> Vec<String> {
-    let bytes = read_bytes(&format!("/proc/{pid}/cmdline")).unwrap_or_default();
-    let words = bytes
-        .split(|&byte| byte == 0)
-        .filter(|word| !word.is_empty());
-    words.map(printable_bytes).collect()
-}
-
 /// Whether `schedstat` exists and counts.
 pub fn has_schedstat() -> bool {
     let count = Task::leader(std::process::id() as Pid).schedstat(&mut TaskFile::default());

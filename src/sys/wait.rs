@@ -15,21 +15,31 @@ pub enum Report {
 
 /// The report that is waiting for one thread.
 pub fn peek(tid: Pid) -> Option<Report> {
-    wait(libc::P_PID, tid, libc::WNOWAIT).map(|(_, report)| report)
+    wait(libc::P_PID, tid, libc::WNOWAIT | libc::WEXITED).map(|(_, report)| report)
 }
 
 /// A report for any tracee of the calling thread. Takes time in proportion to their number.
 pub fn peek_any() -> Option<(Pid, Report)> {
-    wait(libc::P_ALL, 0, libc::WNOWAIT | libc::__WNOTHREAD)
+    wait(
+        libc::P_ALL,
+        0,
+        libc::WNOWAIT | libc::WEXITED | libc::__WNOTHREAD,
+    )
 }
 
 /// Consumes the report of a thread that has ended, which hands it on to its real parent.
 pub fn reap(tid: Pid) {
-    wait(libc::P_PID, tid, 0);
+    wait(libc::P_PID, tid, libc::WEXITED);
+}
+
+/// Consumes the report of an exec. If that changed the thread's id, the kernel refuses every
+/// request until then.
+pub fn acknowledge_exec(tid: Pid) {
+    wait(libc::P_PID, tid, libc::WSTOPPED);
 }
 
 fn wait(kind: libc::idtype_t, id: Pid, flags: i32) -> Option<(Pid, Report)> {
-    let flags = flags | libc::WEXITED | libc::WNOHANG | libc::__WALL;
+    let flags = flags | libc::WNOHANG | libc::__WALL;
     // SAFETY: all zeros is a valid `siginfo_t`; `waitid` writes only to it, and fills in the
     // fields of a SIGCHLD, which are the ones read.
     let (result, tid, code, status) = unsafe {

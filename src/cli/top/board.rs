@@ -17,6 +17,8 @@ pub const WINDOW: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub struct Board {
+    /// Where the window begins.
+    pub first_tick: u32,
     pub samples: u64,
     pub functions: Vec<FunctionTime>,
     /// The busiest first.
@@ -33,7 +35,6 @@ pub struct ThreadRow {
 }
 
 impl Board {
-    /// Forgets the spans before the window, so that memory doesn't grow with time.
     pub fn new(recording: &mut Recording, mode: Mode) -> Self {
         let period_ns = recording.header.period_ns;
         let first = recording
@@ -54,6 +55,7 @@ impl Board {
             *recording = lent;
         }
         Self {
+            first_tick: first,
             samples,
             functions,
             threads,

@@ -164,6 +164,9 @@ impl Viewer {
             self.screen.board = named
                 .reader
                 .with_recording(|it| Board::new(it, self.screen.mode));
+            named
+                .reader
+                .forget_spans_before(self.screen.board.first_tick);
         }
     }
 

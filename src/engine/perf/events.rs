@@ -61,6 +61,7 @@ impl Rings {
         event.sample_regs_user = arch::PERF_REGISTERS;
         event.sample_max_stack = MOST_KERNEL_FRAMES;
         event.set_exclude_kernel((!self.sees_kernel).into());
+        event.set_exclude_callchain_kernel((!self.sees_kernel).into());
         event.set_exclude_callchain_user(1);
         event.set_disabled(from_exec.into());
         event.set_enable_on_exec(from_exec.into());

@@ -61,6 +61,7 @@ impl Tracer {
         let mut stop = Stop::new(Task { pid, tid });
         let is_new = !self.tracees.contains_key(&tid) && event != Event::Exec;
         if event == Event::Exec {
+            wait::acknowledge_exec(tid);
             // The thread has taken over the leader's id, and the leader is gone without a word.
             self.forget(ptrace::former_tid(tid).unwrap_or(tid));
             self.forget(tid);

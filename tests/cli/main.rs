@@ -1,0 +1,4 @@
+//! Runs the `sampler` binary on real processes.
+
+mod lab;
+mod recording;
