@@ -13,10 +13,12 @@ use crate::unwind::{AddressSpace, Walker};
 
 /// Each process's latest address space, and the version of the mappings that it was made from.
 #[derive(Clone, Default)]
-pub struct Spaces(Arc<Mutex<FxHashMap<Pid, (u64, Arc<AddressSpace>)>>>);
+pub struct Spaces(Arc<Mutex<FxHashMap<Pid, Versioned>>>);
+
+type Versioned = (u64, Arc<AddressSpace>);
 
 impl Spaces {
-    pub(super) fn publish(&self, pid: Pid, latest: Option<(u64, Arc<AddressSpace>)>) {
+    pub(super) fn publish(&self, pid: Pid, latest: Option<Versioned>) {
         // The old one is dropped after the lock.
         let _old = self.0.lock().map(|mut spaces| match latest {
             Some(latest) => spaces.insert(pid, latest),

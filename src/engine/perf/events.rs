@@ -87,10 +87,12 @@ impl Rings {
 }
 
 fn clock_event() -> perf_event_attr {
-    let mut event = perf_event_attr::default();
-    event.type_ = abi::PERF_TYPE_SOFTWARE;
-    event.config = abi::PERF_COUNT_SW_CPU_CLOCK.into();
-    event.clockid = libc::CLOCK_MONOTONIC;
+    let mut event = perf_event_attr {
+        type_: abi::PERF_TYPE_SOFTWARE,
+        config: abi::PERF_COUNT_SW_CPU_CLOCK.into(),
+        clockid: libc::CLOCK_MONOTONIC,
+        ..Default::default()
+    };
     event.set_use_clockid(1);
     event.set_exclude_hv(1);
     event.set_disabled(1);

@@ -47,7 +47,7 @@ pub(super) fn plan(pc: u64, read: &mut ReadCode) -> Plan {
     while let Some(mut path) = paths.pop() {
         let mut previous = Code::INVALID;
         while seen.len() < MOST_INSTRUCTIONS && seen.insert(path.pc) {
-            if path.pc < start || path.pc - start + 15 > code.len() as u64 {
+            if path.pc < start || (path.pc - start).saturating_add(15) > code.len() as u64 {
                 (start, code) = (path.pc, read(path.pc, CODE_CHUNK));
             }
             let bytes = &code[(path.pc - start) as usize..];
