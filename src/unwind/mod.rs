@@ -6,7 +6,7 @@ mod expression;
 mod rule;
 mod site;
 mod space;
-#[cfg(test)]
+#[cfg(all(test, target_arch = "x86_64"))]
 mod tests;
 mod walker;
 #[cfg(target_arch = "x86_64")]

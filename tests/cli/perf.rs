@@ -1,0 +1,102 @@
+//! `--engine perf`: the same profile, with no stop.
+
+use nix::sys::signal::Signal::{SIGCONT, SIGINT, SIGSTOP};
+
+use crate::harm::assert_undisturbed;
+use crate::lab::{FP, Lab, status_field, wait_until};
+use crate::refusals::unprivileged_sampler;
+
+#[test]
+#[ignore = "needs perf_event"]
+fn both_engines_find_the_known_shares() {
+    let lab = Lab::new();
+    for workload in ["shares", "twins"] {
+        let program = lab.build(&format!("stacks/{workload}"), &[FP]);
+        for engine in ["ptrace", "perf"] {
+            let (stacks, done) = lab.record(
+                &format!("-r 500 --engine {engine}"),
+                &format!("{program} 2"),
+            );
+            assert!(
+                stacks.share_error(&done.stdout) < 0.08,
+                "{engine}: {stacks:?}"
+            );
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs perf_event"]
+fn no_thread_is_stopped_and_each_adds_up_to_its_life() {
+    let lab = Lab::new();
+    let target = lab.start_ready(&[&lab.build("cost/crowd", &[FP]), "10", "10", "600"]);
+    let stacks = lab.attach(&target, "-d 1 --engine perf");
+    assert!(
+        stacks.total() == 2100 && stacks.count(&["main", "busy"]) > 70,
+        "{stacks:?}"
+    );
+    assert_eq!(lab.json("stats.json")["stops"], 0);
+    assert_undisturbed(
+        &["own_ptrace", "big_reads", "exec_from_thread"],
+        FP,
+        "-r 1000 --engine perf",
+    );
+}
+
+#[test]
+#[ignore = "needs perf_event"]
+fn time_in_the_kernel_is_counted_without_privileges() {
+    let lab = Lab::new();
+    let command = "timeout 1 dd if=/dev/urandom of=/dev/null bs=8M";
+    lab.shell(&format!(
+        "{} run --engine perf -o out.folded -- {command}",
+        unprivileged_sampler(&lab)
+    ))
+    .exits(124);
+    let stacks = lab.stacks("out.folded");
+    assert!(
+        stacks.count(&["dd"]) > 70 && stacks.broken() < 20,
+        "{stacks:?}"
+    );
+}
+
+#[test]
+#[ignore = "needs perf_event"]
+fn an_overflowing_ring_is_counted_and_the_remedy_named() {
+    let lab = Lab::new();
+    let target = lab.start_ready(&[&lab.build("cost/crowd", &[]), "0", "0", "600"]);
+    let script = format!(
+        "exec $SAMPLER attach -p {} --engine perf -r 2000 --ring-pages 1 -o out.folded --stats stats.json",
+        target.pid()
+    );
+    let mut sampler = lab.start(&["sh", "-c", &script]);
+    wait_until("it records", || lab.path("out.sampler").exists());
+    sampler.signal(SIGSTOP);
+    wait_until("it has stopped", || {
+        status_field(sampler.pid(), "State") == "T"
+    });
+    std::thread::sleep(std::time::Duration::from_millis(300));
+    sampler.signal(SIGCONT);
+    wait_until("the loss is in the capture", || {
+        lab.sampler("report out.sampler -o -")
+            .stderr
+            .contains("raise --ring-pages")
+    });
+    sampler.signal(SIGINT);
+    assert!(sampler.wait().success());
+    let rings = lab.json("stats.json")["rings"].as_array().unwrap().clone();
+    assert!(rings.iter().any(
+        |ring| ring["lost_records"].as_u64() > Some(0) && ring["peak_bytes"].as_u64() > Some(0)
+    ));
+}
+
+#[test]
+#[ignore = "needs perf_event"]
+fn a_ring_beyond_the_locked_memory_limit_is_explained() {
+    let lab = Lab::new();
+    let script = format!(
+        "ulimit -l 64; {} run --engine perf --ring-pages 16384 -- true",
+        unprivileged_sampler(&lab)
+    );
+    lab.shell(&script).exits(1).says("locked-memory limit");
+}
