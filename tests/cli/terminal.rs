@@ -40,7 +40,8 @@ impl Terminal {
                 .spawn()
                 .unwrap(),
         );
-        let display = Arc::new(Mutex::new(vt100::Parser::new(size.ws_row, size.ws_col, 0)));
+        let [rows, columns] = [size.ws_row, size.ws_col].map(|it| it.try_into().unwrap());
+        let display = Arc::new(Mutex::new(vt100::Parser::new(rows, columns, 0)));
         let (keyboard, shown) = (File::from(pty.master), display.clone());
         let (mut output, mut bytes) = (keyboard.try_clone().unwrap(), [0; 4096]);
         std::thread::spawn(move || {
