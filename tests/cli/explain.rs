@@ -27,9 +27,9 @@ fn a_deadlock_is_reported_with_its_threads_and_locks() {
     let lab = Lab::new();
     let mut target = lab.start(&[&lab.build("stacks/deadlock", &[])]);
     wait_until("it deadlocks", || {
-        dump(&lab, &target, 4, "").contains("\nDeadlock\n")
+        dump(&lab, &target, 3, "").contains("\nDeadlock\n")
     });
-    let text = dump(&lab, &target, 4, "");
+    let text = dump(&lab, &target, 3, "");
     for words in [
         "waits for ledger, held by audit (",
         "waits for accounts, held by transfer (",
@@ -38,12 +38,12 @@ fn a_deadlock_is_reported_with_its_threads_and_locks() {
     ] {
         assert!(text.contains(words), "{words}: {text}");
     }
-    let json: Value = serde_json::from_str(&dump(&lab, &target, 4, "--json")).unwrap();
+    let json: Value = serde_json::from_str(&dump(&lab, &target, 3, "--json")).unwrap();
     assert_eq!(
         json["deadlocks"][0][0]["owner_tid"],
         json["deadlocks"][0][1]["tid"]
     );
-    assert_eq!(json["processes"][0]["threads"][3]["end"], "root");
+    assert_eq!(json["processes"][0]["threads"][2]["end"], "root");
     target.assert_untouched();
 }
 

@@ -31,8 +31,9 @@ use crate::unwind::Method;
 const SHORTEST_INTERVAL_NS: u64 = 100_000_000;
 
 pub fn run(Run { command, options }: Run) -> Result<ExitCode> {
-    let (mut supervisor, plan) = prepare(&options, false, describe(&command))?;
+    // First, because the C library takes over two signals when a process starts a thread.
     let (mut child, gate) = spawn::spawn(&command).context("can't start a process")?;
+    let (mut supervisor, plan) = prepare(&options, false, describe(&command))?;
     let session = Session::start(plan, Subject::Command(child.pid, gate))?;
     let recorded = supervisor.oversee(session, Some(child.pid));
     recorded

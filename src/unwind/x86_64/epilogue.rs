@@ -13,6 +13,8 @@ use crate::unwind::site::Plan;
 
 const MOST_INSTRUCTIONS: usize = 4000;
 const CODE_CHUNK: usize = 512;
+/// Stands for sp after it has been rounded down: a place to push to, though no register says where.
+const ALIGNED: u16 = u16::MAX;
 
 /// A value, in terms of the registers at the start.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -118,6 +120,11 @@ impl Path {
             (Mnemonic::Sub, Some(to), Some(by)) => {
                 self.registers[to] = self.registers[to].plus(by.wrapping_neg());
             }
+            (Mnemonic::And, Some(to), Some(_)) if to == sp => {
+                self.stored
+                    .retain(|(place, _)| !matches!(place, Value::Sum(ALIGNED, _)));
+                self.registers[sp] = Value::Sum(ALIGNED, 0);
+            }
             (Mnemonic::Lea, Some(to), _) => self.registers[to] = self.address(instruction),
             (Mnemonic::Mov, Some(to), _) if instruction.op1_kind() == OpKind::Memory => {
                 self.registers[to] = self.load(self.address(instruction));
@@ -157,7 +164,12 @@ impl Path {
             return Value::Unknown;
         };
         let stored = self.stored.iter().rfind(|(place, _)| *place == address);
-        stored.map_or(Value::Word(base, offset), |&(_, value)| value)
+        let earlier = if base == ALIGNED {
+            Value::Unknown
+        } else {
+            Value::Word(base, offset)
+        };
+        stored.map_or(earlier, |&(_, value)| value)
     }
 
     fn pop(&mut self, into: Option<usize>) {
@@ -190,7 +202,7 @@ impl Path {
         let saved = (0..).zip(self.registers).filter_map(|(number, value)| {
             let place = match value {
                 _ if number == SP || value == Value::Sum(number, 0) => return None,
-                Value::Sum(other, 0) => Saved::In(other),
+                Value::Sum(other, 0) if other != ALIGNED => Saved::In(other),
                 Value::Word(from, at) if from == base => Saved::At(at.wrapping_sub(cfa)),
                 _ => Saved::Lost,
             };
