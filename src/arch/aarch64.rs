@@ -1,9 +1,8 @@
 //! arm64.
 
-use std::sync::LazyLock;
-
 use super::{Call, call_numbers};
 use crate::model::registers::Registers;
+pub use crate::sys::authentication::strip as code_address;
 
 pub const NAME: &str = "aarch64";
 
@@ -14,7 +13,6 @@ pub const SP: u16 = 31;
 /// The link register.
 pub const RETURN_ADDRESS: u16 = 30;
 pub const CALL_ARGUMENTS: [u16; 6] = [0, 1, 2, 3, 4, 5];
-pub const CALL_RESULT: u16 = 0;
 
 /// Bytes below sp that still belong to the frame.
 pub const RED_ZONE: u64 = 0;
@@ -100,16 +98,6 @@ impl UserRegisters {
 /// Reads the words of a perf sample, given in the order of [`PERF_REGISTERS`].
 pub fn from_perf(words: &[u64]) -> Option<Registers> {
     Some(numbered(*words.get(PC)?, words))
-}
-
-/// Removes the pointer authentication code from a return address.
-pub fn code_address(return_address: u64) -> u64 {
-    // The code fills the bits above the address space, whose size our own stack shows.
-    static MASK: LazyLock<u64> = LazyLock::new(|| {
-        let on_stack = 0u8;
-        u64::MAX >> (&raw const on_stack as u64).leading_zeros()
-    });
-    return_address & *MASK
 }
 
 fn numbered(pc: u64, values: &[u64]) -> Registers {

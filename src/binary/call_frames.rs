@@ -9,6 +9,7 @@ use gimli::{
 };
 
 use super::Binary;
+use super::bytes::{string_at, u32_at};
 
 type Slice<'a> = EndianSlice<'a, LittleEndian>;
 
@@ -92,7 +93,10 @@ impl CallFrames {
 }
 
 impl Table {
-    fn new(binary: &Binary, is_debug_frame: bool, bytes: Vec<u8>) -> Self {
+    fn new(binary: &Binary, is_debug_frame: bool, mut bytes: Vec<u8>) -> Self {
+        if binary.is_aarch64 {
+            drop_arm_marks(&mut bytes, if is_debug_frame { u32::MAX } else { 0 });
+        }
         let text = binary.section(".text").map_or(0, |text| text.address);
         Self {
             is_debug_frame,
@@ -152,6 +156,26 @@ impl Table {
         let offset = self.index.get(position)?.1 as usize;
         let entry = with_section!(self, |section| entry_at(&section, &self.bases, offset))?;
         Some(Description { table: self, entry })
+    }
+}
+
+/// gimli rejects a common entry that is marked `B` (signed with the second key) or `G` (tagged
+/// stack). Neither has data or changes a walk, so the letter makes way for a no-op at the end.
+fn drop_arm_marks(mut table: &mut [u8], common_id: u32) {
+    /// After the id and the version.
+    const LETTERS: usize = 5;
+    while let Some(length @ 1..) = u32_at(table, 0)
+        && let Some((entry, rest)) = table[4..].split_at_mut_checked(length as usize)
+    {
+        if u32_at(entry, 0) == Some(common_id) {
+            for mark in b"BG" {
+                if let Some(at) = string_at(entry, LETTERS).iter().position(|it| it == mark) {
+                    entry[LETTERS + at] = gimli::DW_CFA_nop.0;
+                    entry[LETTERS + at..].rotate_left(1);
+                }
+            }
+        }
+        table = rest;
     }
 }
 

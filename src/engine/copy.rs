@@ -143,7 +143,7 @@ impl Copier {
         let candidates: Vec<_> = candidates.map(|t| (t.registers, t.fingerprint)).collect();
         candidates.into_iter().find_map(|(registers, fingerprint)| {
             let (copy, scouted) = self.copy(memory, thread, registers);
-            (scouted?.fingerprint == fingerprint).then_some(copy)
+            (scouted?.fingerprint? == fingerprint).then_some(copy)
         })
     }
 
@@ -156,7 +156,7 @@ impl Copier {
         entry: Entry,
     ) -> StackCopy {
         let (copy, scouted) = self.copy(memory, thread, registers);
-        if let Some(Scouted { fingerprint, .. }) = scouted {
+        if let Some(fingerprint) = scouted.and_then(|scouted| scouted.fingerprint) {
             thread.taught.truncate(MOST_TAUGHT - 1);
             let taught = Taught {
                 entry,

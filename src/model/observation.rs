@@ -188,8 +188,8 @@ pub struct Scouted {
     pub end: StackEnd,
     /// The root's sp, if the walk went straight up to it.
     pub top: Option<u64>,
-    /// A hash of the frames.
-    pub fingerprint: u64,
+    /// A hash of the frames, unless other registers could give other frames over the same stack.
+    pub fingerprint: Option<u64>,
 }
 
 /// A target's memory, as an unwinder reads it.

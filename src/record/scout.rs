@@ -52,7 +52,8 @@ impl Scout for TableScout {
         (walk.end != StackEnd::NotSampled).then(|| Scouted {
             end: walk.end,
             top: walk.top,
-            fingerprint: FxBuildHasher.hash_one((&walk.frames, walk.end)),
+            fingerprint: (self.walker.stack_vouches_for(&space, &walk, memory))
+                .then(|| FxBuildHasher.hash_one((&walk.frames, walk.end))),
         })
     }
 }

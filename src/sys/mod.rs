@@ -1,6 +1,8 @@
 //! The kernel's interfaces. All of the crate's `unsafe` is here.
 #![allow(unsafe_code)]
 
+#[cfg(target_arch = "aarch64")]
+pub mod authentication;
 pub mod budget;
 pub mod clock;
 pub mod files;

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::rule::{Rule, Saved};
+use super::rule::{Cfa, Rule, Saved};
 use super::site::{Place, Plan};
 use super::{CallSite, ReadCode};
 use crate::arch::{FP, RETURN_ADDRESS, SP};
@@ -91,6 +91,18 @@ pub(super) fn go_rule(delta: i64) -> Rule {
         0 => leaf(0),
         _ => Rule::new(SP, delta, Saved::At(bottom), saved),
     }
+}
+
+/// A frame record may lie anywhere in its frame, so a step along the frame pointer gives only the
+/// least that the caller's sp can be. The caller's own record says what it is.
+pub(super) fn sp_after_blind_step(rule: &Rule, frame: &Registers) -> Option<u64> {
+    let (Cfa::Register(SP, size), Saved::At(link)) = (&rule.cfa, &rule.return_address) else {
+        return None;
+    };
+    let record = link.checked_sub(8)?;
+    let has_record = rule.saved.contains(&(FP, Saved::At(record)));
+    let sp = (frame.get(FP)?).checked_sub_signed(size.checked_add(record)?)?;
+    (has_record && sp >= frame.get(SP)?).then_some(sp)
 }
 
 /// Tables here describe `clone` to its end.

@@ -1,6 +1,6 @@
 //! Walks one stack.
 
-use super::rule::Rule;
+use super::rule::{Rule, Saved};
 use super::site::{Place, Plan, Site, Sites};
 use super::space::AddressSpace;
 use super::{CallSite, Method, machine};
@@ -110,6 +110,35 @@ impl Walker {
         Walk { frames, end, top }
     }
 
+    /// Whether the stack's bytes alone vouch for the walk's functions. On arm64 a leaf's caller
+    /// is named only by a register, unless that caller was itself called directly.
+    pub fn stack_vouches_for(
+        &mut self,
+        space: &AddressSpace,
+        walk: &Walk,
+        memory: &mut dyn Memory,
+    ) -> bool {
+        let mut site_of = |depth: usize| {
+            let (at, is_return) = (*walk.frames.get(depth)?, depth > 0);
+            let place = Place {
+                code: space.find(at)?,
+                pc: at.wrapping_add(is_return.into()),
+                is_return,
+            };
+            Some((self.sites.get(space, place, memory).ok()?, place))
+        };
+        let is_leaf = site_of(0).is_some_and(|(site, _)| match &site.plan {
+            Plan::Known(rule) | Plan::Guess(Some(rule)) => {
+                matches!(rule.return_address, Saved::In(_))
+            }
+            _ => false,
+        });
+        !is_leaf
+            || site_of(2).is_some_and(|(site, place)| {
+                matches!(self.sites.call(&site, place, memory), CallSite::Direct(_))
+            })
+    }
+
     /// Adds the frame to `frames` and finds its caller.
     fn step(
         &mut self,
@@ -139,6 +168,13 @@ impl Walker {
                 if rule.needs_frame_pointer() && frame.registers.get(FP).is_none() =>
             {
                 self.deduce_frame_pointer(target, frame, place, &site, rule)
+            }
+            Plan::Known(rule) if !frame.sp_is_exact => {
+                let mut exact = *frame;
+                if let Some(sp) = machine::sp_after_blind_step(rule, &frame.registers) {
+                    exact.registers.set(SP, Some(sp));
+                }
+                exact.step(rule, target.memory)
             }
             Plan::Known(rule) => frame.step(rule, target.memory),
             Plan::Broken => Err(StackEnd::BadUnwindInfo),

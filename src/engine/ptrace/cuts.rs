@@ -11,6 +11,20 @@ const PAGE: u64 = 4096;
 const LARGEST_TRANSFER: u64 = 0x7fff_f000;
 const ENDLESS_DEVICES: [&str; 3] = ["/dev/zero", "/dev/urandom", "/dev/random"];
 
+/// A first test, which needs neither the call's first argument nor a look at the process.
+pub fn may_be_cut(call: &Call) -> bool {
+    let Ok(moved @ 1..) = u64::try_from(call.result) else {
+        return false;
+    };
+    match calls::traits(call.number).cut {
+        Cut::Write(_) => moved < call.arguments[2],
+        Cut::Read => moved < call.arguments[2] && moved.is_multiple_of(64),
+        Cut::Receive(flags) => call.arguments[flags] as i32 & libc::MSG_WAITALL != 0,
+        Cut::WriteVector | Cut::WriteMessage | Cut::Random => true,
+        Cut::Whole | Cut::Above(..) | Cut::Unseen => false,
+    }
+}
+
 /// Whether a call that has just returned would have moved more without the stop.
 pub fn was_cut(task: Task, call: &Call) -> bool {
     let (arguments, remote) = (call.arguments, Remote::of(task.tid));

@@ -6,7 +6,7 @@ use super::event::Event;
 use super::lifecycle::{Edit, Facts};
 use super::stop::Stop;
 use super::{Tracer, cuts, family};
-use crate::arch::{self, SP};
+use crate::arch::{Call, SP};
 use crate::engine::job::{Due, Job};
 use crate::engine::targets;
 use crate::model::Pid;
@@ -89,6 +89,11 @@ impl Tracer {
             tracee.at_entry = registers.map(|registers| Box::new(registers.for_unwinding()));
         }
         let deadline = tracee.state.deadline();
+        let may_cut = match event {
+            Event::Call => was_interrupted && !is_entry,
+            _ => matches!(event, Event::Trap | Event::Signal(_)) && !is_new,
+        };
+        let transfer = may_cut.then(|| stop.finished_transfer()).flatten();
         stop.carry_out(actions);
 
         if let Some(taken) = taken {
@@ -105,9 +110,10 @@ impl Tracer {
         match event {
             _ if is_new => family::adopt(job, tid, stop.sp()),
             Event::Exec => family::note_exec(job, tid),
-            Event::Trap | Event::Signal(_) => check_for_cut(job, &mut stop, event),
-            Event::Call if was_interrupted && !is_entry => check_for_cut(job, &mut stop, event),
             _ => {}
+        }
+        if let Some(call) = transfer {
+            check_for_cut(job, &mut stop, event, &call);
         }
         if job.command == Some(pid) {
             tell_of_command(job, event);
@@ -166,19 +172,8 @@ impl Taken {
     }
 }
 
-fn check_for_cut(job: &mut Job, stop: &mut Stop, event: Event) {
-    let Some(mut call) = stop.finished_call() else {
-        return;
-    };
-    if !arch::REMEMBERS_CALL {
-        let seen = job.thread(stop.task.tid).and_then(|thread| thread.entry);
-        let seen = seen.filter(|entry| (entry.sp, entry.pc) == (call.sp, call.pc));
-        call.arguments[0] = seen
-            .and_then(|entry| entry.call)
-            .map_or(u64::MAX, |c| c.1[0]);
-    }
-    if cuts::was_cut(stop.task, &call) && !matches!(event, Event::Signal(s) if stop.has_handler(s))
-    {
+fn check_for_cut(job: &mut Job, stop: &mut Stop, event: Event, call: &Call) {
+    if cuts::was_cut(stop.task, call) && !matches!(event, Event::Signal(s) if stop.has_handler(s)) {
         job.costs.cut_transfers += 1;
         let text = if job.settings.guard_calls {
             CUT_THOUGH_GUARDED

@@ -1,7 +1,7 @@
 //! A stopped thread: answers the lifecycle's questions and carries out its actions.
 
 use super::lifecycle::{Actions, Edit, Facts, Limit};
-use super::timeouts;
+use super::{cuts, timeouts};
 use crate::arch::{self, CALL_INSTRUCTION, Call, UserRegisters};
 use crate::engine::calls::{self, Effect};
 use crate::model::Pid;
@@ -45,13 +45,11 @@ impl Stop {
         self.is_foreign
     }
 
-    /// The call that the thread was leaving, if its registers have been read.
-    pub fn finished_call(&self) -> Option<Call> {
+    /// The transfer that the thread is leaving, if the stop may have cut it short and the registers
+    /// have been read. Must be asked before the release.
+    pub fn finished_transfer(&self) -> Option<Call> {
         let call = self.registers??.call();
-        if calls::traits(call.number).effect == Effect::Unknown {
-            return None;
-        }
-        (arch::REMEMBERS_CALL || self.follows_call_instruction(&call)).then_some(call)
+        cuts::may_be_cut(&call).then(|| self.recall(call))?
     }
 
     /// The stack pointer, if the registers have been read.
@@ -81,19 +79,24 @@ impl Stop {
         let _ = ptrace::release(self.tid(), actions.release);
     }
 
-    fn follows_call_instruction(&self, call: &Call) -> bool {
+    /// Completes the call that the registers suggest, if the thread is really leaving it. arm64
+    /// keeps the first argument to itself, but shows it in `/proc` while the thread has a call
+    /// number.
+    fn recall(&self, mut call: Call) -> Option<Call> {
+        if arch::REMEMBERS_CALL {
+            return Some(call);
+        }
         let length = CALL_INSTRUCTION.len();
         let before = call.pc.wrapping_sub(length as u64);
-        Remote::of(self.tid()).bytes(before, length) == CALL_INSTRUCTION
-    }
-
-    /// arm64 keeps a call's first argument to itself, but shows it in `/proc` while the thread
-    /// has a call number.
-    fn first_argument(&self, number: i64) -> Option<u64> {
-        ptrace::write_call_number(self.tid(), number as i32).ok()?;
+        let follows_call = Remote::of(self.tid()).bytes(before, length) == CALL_INSTRUCTION;
+        if !follows_call || calls::traits(call.number).effect == Effect::Unknown {
+            return None;
+        }
+        ptrace::write_call_number(self.tid(), call.number as i32).ok()?;
         let entry = self.task.entry(&mut TaskFile::default());
         ptrace::write_call_number(self.tid(), -1).ok()?;
-        Some(entry.ok()??.call?.1[0])
+        call.arguments[0] = entry.ok()??.call?.1[0];
+        Some(call)
     }
 
     fn status(&self) -> Option<Status> {
@@ -112,15 +115,8 @@ impl Facts for Stop {
     }
 
     fn interrupted_call(&mut self) -> Option<Call> {
-        let mut call = self.registers()?.call();
-        if call.result != -i64::from(libc::EINTR) || call.number < 0 {
-            return None;
-        }
-        if !arch::REMEMBERS_CALL {
-            self.finished_call()?;
-            call.arguments[0] = self.first_argument(call.number)?;
-        }
-        Some(call)
+        let call = self.registers()?.call();
+        (call.result == -i64::from(libc::EINTR) && call.number >= 0).then(|| self.recall(call))?
     }
 
     fn has_handler(&mut self, signal: i32) -> bool {

@@ -76,6 +76,11 @@ pub(super) fn go_rule(delta: i64) -> Rule {
     Rule::new(SP, delta.wrapping_add(8), Saved::At(-8), saved)
 }
 
+/// The frame pointer is pushed first here, so a step along it has found sp already.
+pub(super) fn sp_after_blind_step(_: &Rule, _: &Registers) -> Option<u64> {
+    None
+}
+
 /// Whether this is a thread fresh out of `clone`, on a stack with no caller. C libraries end the
 /// table before that call, since parent and child differ from there on.
 pub(super) fn is_new_thread(frame: &Registers, is_return: bool, memory: &mut dyn Memory) -> bool {
