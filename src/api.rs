@@ -123,7 +123,10 @@ impl Capture {
     /// `svg`, `folded`, `text` or `pprof`.
     pub fn write(&self, format: &str, out: &mut dyn Write) -> Result<(), Error> {
         described(|| {
-            let format = Format::named(format).with_context(|| format!("{format} is no format"))?;
+            let format = Format::named(format).with_context(|| {
+                let names = Vec::from_iter(Format::ALL.iter().map(|it| it.name));
+                format!("{format} is no format; use one of {}", names.join(", "))
+            })?;
             let view = View {
                 timeline: format.needs_timeline,
                 ..View::default()

@@ -2,6 +2,8 @@
 
 mod assemble;
 mod chunk;
+#[cfg(test)]
+mod fuzz;
 mod reader;
 #[cfg(test)]
 mod tests;

@@ -17,6 +17,7 @@ use crate::model::recording::Recording;
 /// Records with higher tags come from a later release, and are skipped.
 const LAST_TAG: u32 = 17;
 const SEARCH_WINDOW: usize = 1 << 12;
+const CUT_SHORT: &str = "the recording is incomplete: its last second or so was never written";
 
 pub struct Reader {
     file: Arc<File>,
@@ -131,7 +132,13 @@ impl Reader {
 
     /// Adds the recording's names to this capture, or to a copy of it, and so completes it.
     pub fn complete(&mut self, file: Arc<File>) -> io::Result<()> {
-        Writer::resume(file, self.offset, self.next_chunk).finish(self.assembler.names_to_write())
+        // A torn chunk may be longer than what is written over it.
+        file.set_len(self.offset)?;
+        let mut writer = Writer::resume(file, self.offset, self.next_chunk);
+        if !self.assembler.is_stopped && !self.assembler.is_ended {
+            writer.write(Record::Warning(CUT_SHORT.to_owned()));
+        }
+        writer.finish(self.assembler.names_to_write())
     }
 
     fn decode(&mut self, mut bytes: &[u8]) -> Option<()> {

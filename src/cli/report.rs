@@ -2,8 +2,9 @@
 
 use std::fs::File;
 use std::io::{self, Read};
+use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::slice;
 use std::sync::Arc;
 
@@ -41,9 +42,7 @@ pub fn report(arguments: Report) -> Result<()> {
         .any(|product| product.content == Content::Capture);
     let one_capture = || Usage("only a single capture can be written as a capture".to_owned());
     ensure!(!wants_capture || paths.len() == 1, one_capture());
-    paths
-        .iter()
-        .try_for_each(|path| refuse_to_overwrite(path, &products))?;
+    refuse_to_overwrite(&paths, &products, publishing.stats.as_deref())?;
     let mut publisher = Publisher::new(&products, &publishing, &view, output.quiet)?;
     let mut loader = Loader::new(view.debug.symbolizer()?, output.quiet);
     loader.copy = wants_capture
@@ -80,9 +79,7 @@ pub fn diff(arguments: Diff) -> Result<()> {
         }
         product.destination.check()?;
     }
-    [&before, &after]
-        .into_iter()
-        .try_for_each(|path| refuse_to_overwrite(path, &products))?;
+    refuse_to_overwrite(&[before.clone(), after.clone()], &products, None)?;
     let (mut loader, view) = (
         Loader::new(view.debug.symbolizer()?, output.quiet),
         view.view()?,
@@ -92,7 +89,7 @@ pub fn diff(arguments: Diff) -> Result<()> {
         .each_ref()
         .map(|input| Profile::build(slice::from_ref(input), &view));
     for (format, Product { destination, .. }) in formats.iter().zip(&products) {
-        destination.write(|out| format.write_diff(&before, &after, out))?;
+        destination.write(|out| format.write_diff(&before, &after, destination.is_gzip(), out))?;
         if !output.quiet && *destination != Destination::Stdout {
             terminal::say(&format!("Wrote {destination}"));
         }
@@ -110,17 +107,29 @@ pub fn diff(arguments: Diff) -> Result<()> {
 }
 
 /// A capture may be written over itself, which only adds names.
-fn refuse_to_overwrite(input: &Path, products: &[Product]) -> Result<()> {
-    let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
+fn refuse_to_overwrite(
+    inputs: &[PathBuf],
+    products: &[Product],
+    stats: Option<&Path>,
+) -> Result<()> {
+    let identity = |path: &Path| {
+        let file = path.metadata().ok().filter(|file| file.is_file())?;
+        Some((file.dev(), file.ino()))
+    };
     let exports = products
         .iter()
-        .filter(|product| product.content != Content::Capture);
-    let mut outputs = exports.filter_map(|product| identity(product.destination.file()?));
-    let problem = format!("{} is an input; write to another file", input.display());
-    ensure!(
-        !outputs.any(|output| Some(output) == identity(input)),
-        Usage(problem)
-    );
+        .filter(|product| product.content != Content::Capture)
+        .filter_map(|product| product.destination.file());
+    let outputs: Vec<_> = exports.chain(stats).filter_map(identity).collect();
+    for input in inputs {
+        ensure!(
+            !identity(input).is_some_and(|it| outputs.contains(&it)),
+            Usage(format!(
+                "{} is an input; write to another file",
+                input.display()
+            ))
+        );
+    }
     Ok(())
 }
 
@@ -149,13 +158,17 @@ impl Loader {
     }
 
     fn load(&mut self, path: &Path) -> Result<Input> {
-        let (name, path) = match path == Path::new("-") {
-            true => ("standard input".to_owned(), Path::new("/dev/stdin")),
-            false => (path.display().to_string(), path),
+        // /dev/stdin can't be opened if it is a socket, or another user's pipe.
+        let (name, opened) = match path == Path::new("-") {
+            true => {
+                let stdin = io::stdin().as_fd().try_clone_to_owned();
+                ("standard input".to_owned(), stdin.map(File::from))
+            }
+            false => (path.display().to_string(), File::open(path)),
         };
         let cannot_read = || format!("can't read {name}");
         terminal::progress(&format!("reading {name}"));
-        let (mut file, mut start) = (File::open(path).with_context(cannot_read)?, Vec::new());
+        let (mut file, mut start) = (opened.with_context(cannot_read)?, Vec::new());
         (&file)
             .take(START_LENGTH)
             .read_to_end(&mut start)
@@ -163,14 +176,13 @@ impl Loader {
         if !capture::has_ending(path) && !capture::has_magic(&start) {
             return read_folded(&name, start.chain(file));
         }
-        // A capture is read out of order, which a pipe doesn't allow.
-        if !file.metadata()?.is_file() {
-            let mut whole = files::scratch()?;
-            io::copy(&mut start.chain(file), &mut whole).with_context(cannot_read)?;
+        // A capture is read out of order, which a pipe doesn't allow. And one that is to be
+        // completed must not grow meanwhile.
+        if self.copy.is_some() || !file.metadata()?.is_file() {
+            let mut whole = (self.copy.as_deref()).map_or_else(files::scratch, File::try_clone)?;
+            io::copy(&mut start.chain(file), &mut whole)
+                .with_context(|| format!("can't make a temporary copy of {name}"))?;
             file = whole;
-        }
-        if let Some(mut copy) = self.copy.as_deref() {
-            files::copy_whole(&file, &mut copy).with_context(cannot_read)?;
         }
         let mut named = Named::file(file, &name, &mut self.symbolizer, &mut terminal::progress)?;
         // Even --quiet doesn't hide that the profile is not all there.

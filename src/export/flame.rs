@@ -176,7 +176,11 @@ impl Flame<'_> {
             &found[2]
         )?;
         self.write_legend(top, out)?;
-        writeln!(out, "</svg>")
+        writeln!(
+            out,
+            "<script><![CDATA[\n{}]]></script></svg>",
+            include_str!("flame.js")
+        )
     }
 
     fn write_legend(&self, top: usize, out: &mut dyn Write) -> io::Result<()> {

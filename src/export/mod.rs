@@ -100,12 +100,9 @@ impl Format {
             let problem = format!("{} needs a profile built with a timeline", self.name);
             return Err(io::Error::new(io::ErrorKind::InvalidInput, problem));
         }
-        if !(gzip || self.always_gzip) {
-            return buffered(out, |out| (self.write)(profile, out));
-        }
-        let mut encoder = GzEncoder::new(out, Compression::fast());
-        buffered(&mut encoder, |out| (self.write)(profile, out))?;
-        encoder.finish()?.flush()
+        encoded(gzip || self.always_gzip, out, |out| {
+            (self.write)(profile, out)
+        })
     }
 
     pub fn can_diff(&self) -> bool {
@@ -117,13 +114,14 @@ impl Format {
         &self,
         before: &Profile,
         after: &Profile,
+        gzip: bool,
         out: &mut dyn Write,
     ) -> io::Result<()> {
         let Some(write_diff) = self.write_diff else {
             let problem = format!("{} cannot show a diff; use svg, text or folded", self.name);
             return Err(io::Error::new(io::ErrorKind::InvalidInput, problem));
         };
-        buffered(out, |out| write_diff(before, after, out))
+        encoded(gzip, out, |out| write_diff(before, after, out))
     }
 }
 
@@ -144,6 +142,19 @@ fn ensure_at_most(count: u64, most: u64, what: &str) -> io::Result<()> {
              --thread, --from or --to, or write .pb.gz"
         ))),
     }
+}
+
+fn encoded(
+    gzip: bool,
+    out: &mut dyn Write,
+    write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+) -> io::Result<()> {
+    if !gzip {
+        return buffered(out, write);
+    }
+    let mut encoder = GzEncoder::new(out, Compression::fast());
+    buffered(&mut encoder, write)?;
+    encoder.finish()?.flush()
 }
 
 fn buffered(

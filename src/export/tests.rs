@@ -56,7 +56,7 @@ fn diff(format: &str, before: &str, after: &str) -> String {
     let mut out = Vec::new();
     Format::named(format)
         .unwrap()
-        .write_diff(&before, &after, &mut out)
+        .write_diff(&before, &after, false, &mut out)
         .unwrap();
     String::from_utf8(out).unwrap()
 }

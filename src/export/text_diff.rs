@@ -40,8 +40,18 @@ pub fn write(before: &Profile, after: &Profile, out: &mut dyn Write) -> io::Resu
             .each_ref()
             .map(|(times, total)| percent(times.at(node).own, *total))
     };
-    let stacks = tree.nodes().map(|node| (node, shares(node))).collect();
-    write_table("stacks", stacks, |node| stack_name(&tree, node), out)
+    // Stacks that would look the same in the table are one row.
+    let mut stacks: BTreeMap<Vec<&str>, Shares> = BTreeMap::new();
+    for (node, [old, new]) in tree.nodes().map(|node| (node, shares(node))) {
+        if old + new > 0.0 {
+            let sums = stacks.entry(innermost(&tree, node)).or_default();
+            *sums = [sums[0] + old, sums[1] + new];
+        }
+    }
+    let name =
+        |frames: Vec<&str>| Vec::from_iter(frames.iter().map(|it| shortened(it, 40))).join(" < ");
+    let subject = format!("stacks, by their innermost {FRAMES_SHOWN} frames");
+    write_table(&subject, stacks.into_iter().collect(), name, out)
 }
 
 fn write_table<K>(
@@ -74,11 +84,8 @@ fn write_table<K>(
     Ok(())
 }
 
-fn stack_name(tree: &Tree, node: u32) -> String {
+fn innermost<'t>(tree: &'t Tree, node: u32) -> Vec<&'t str> {
     let path = std::iter::successors(Some(node), |&node| Some(tree.parent(node)));
-    let frames = path
-        .take_while(|&node| node != Tree::ROOT)
-        .take(FRAMES_SHOWN);
-    let names: Vec<_> = frames.map(|it| shortened(tree.name(it), 40)).collect();
-    names.join(" < ")
+    let frames = path.take_while(|&node| node != Tree::ROOT);
+    frames.take(FRAMES_SHOWN).map(|it| tree.name(it)).collect()
 }

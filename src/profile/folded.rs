@@ -33,7 +33,7 @@ pub fn read_folded(name: &str, source: impl Read) -> Result<Input> {
         ..Folded::default()
     };
     let name = folded.name.clone();
-    let cannot_read = || format!("cannot read {name}");
+    let cannot_read = || format!("can't read {name}");
     let mut text = BufReader::new(decode(source).with_context(cannot_read)?);
     let mut line = Vec::new();
     for number in 1u64.. {
@@ -155,12 +155,16 @@ fn read_annotation(frame: &str) -> (&str, Option<FrameKind>) {
 fn decode<'a>(source: impl Read + 'a) -> Result<Box<dyn Read + 'a>> {
     let (magic, source) = peek(source)?;
     let (magic, source) = match magic[..] {
-        [0x1f, 0x8b] => peek(MultiGzDecoder::new(source))?,
+        [0x1f, 0x8b, ..] => peek(MultiGzDecoder::new(source))?,
         _ => (magic, source),
     };
+    ensure!(
+        !crate::capture::has_magic(&magic),
+        "it is a compressed capture; unpack it with gunzip"
+    );
     let unit_from = match magic[..] {
-        [0xff, 0xfe] => u16::from_le_bytes,
-        [0xfe, 0xff] => u16::from_be_bytes,
+        [0xff, 0xfe, ..] => u16::from_le_bytes,
+        [0xfe, 0xff, ..] => u16::from_be_bytes,
         _ => return Ok(source),
     };
     let mut bytes = Vec::new();
@@ -174,9 +178,9 @@ fn decode<'a>(source: impl Read + 'a) -> Result<Box<dyn Read + 'a>> {
     Ok(Box::new(Cursor::new(characters.collect::<String>())))
 }
 
-/// The first two bytes, and a reader that still begins with them.
+/// The first eight bytes, and a reader that still begins with them.
 fn peek<'a>(mut source: impl Read + 'a) -> io::Result<(Vec<u8>, Box<dyn Read + 'a>)> {
     let mut magic = Vec::new();
-    source.by_ref().take(2).read_to_end(&mut magic)?;
+    source.by_ref().take(8).read_to_end(&mut magic)?;
     Ok((magic.clone(), Box::new(Cursor::new(magic).chain(source))))
 }

@@ -91,8 +91,9 @@ impl Pusher {
         }
     }
 
-    /// Waits for the queue to empty, for as long as the server keeps accepting.
-    pub fn finish(self) -> Result<()> {
+    /// Waits for the queue to empty, for as long as the server keeps accepting. Returns the
+    /// number of profiles delivered.
+    pub fn finish(self) -> Result<usize> {
         drop(self.queue);
         let progress = self.progress.into_inner();
         let progress = progress.unwrap_or_else(PoisonError::into_inner);
@@ -108,7 +109,7 @@ impl Pusher {
             "{lost} of {offered} profiles did not reach Pyroscope{why}; \
              `sampler report CAPTURE --push URL` sends a capture again"
         );
-        Ok(())
+        Ok(offered)
     }
 }
 

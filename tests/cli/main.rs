@@ -1,10 +1,16 @@
 //! Runs the `sampler` binary on real processes.
 
+mod capture;
+mod continuous;
 mod explain;
 mod harm;
 mod lab;
+mod library;
+mod outputs;
 mod perf;
+mod push;
 mod recording;
 mod refusals;
+mod report;
 mod stacks;
 mod terminal;

@@ -2,8 +2,9 @@ const assert = require('node:assert/strict');
 const { test } = require('node:test');
 const { HOSTILE_FUNCTION, HOSTILE_THREAD, newPage, serve, truth } = require('./common');
 
-async function open(t, file) {
+async function open(t, file, height = 1200) {
   const page = await newPage(t);
+  await page.setViewportSize({ width: 1400, height });
   const surprises = [];
   page.on('pageerror', (error) => surprises.push(error.message));
   page.on('dialog', (dialog) => {
@@ -41,8 +42,17 @@ test('the flame graph zooms, searches and keeps names as text', async (t) => {
   await page.locator('#unzoom').click();
   assert.ok(await box('compute').isVisible());
 
-  assert.equal(await page.locator('script').count(), 1);
+  assert.equal(await page.locator('script').count(), 2);
   assert.deepEqual(surprises, []);
+});
+
+test('a graph taller than the window opens on its base, under its heading', async (t) => {
+  const { page, box } = await open(t, 'p.svg', 400);
+  await page.waitForFunction(() => window.scrollY > 0 && document.getElementById('title').getBoundingClientRect().top > 0);
+  for (const part of [box('main'), page.locator('#search'), page.locator('#legend')]) {
+    const { y } = await part.boundingBox();
+    assert.ok(y >= 0 && y < 400, `${part} is at ${y}`);
+  }
 });
 
 test('the differential flame graph shows what vanished', async (t) => {

@@ -3,16 +3,20 @@
 use std::fmt;
 use std::fs::{self, File, OpenOptions, Permissions};
 use std::io::{self, ErrorKind, Write};
-use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use nix::unistd::{AccessFlags, eaccess};
 use tempfile::NamedTempFile;
 
+use crate::sys::files;
+
 const PRIVATE: u32 = 0o600;
 const ORDINARY: u32 = 0o666;
+/// As many as the kernel follows.
+const MOST_LINKS: usize = 40;
 
 /// The temporary file that is being written.
 static UNFINISHED: Mutex<Option<PathBuf>> = Mutex::new(None);
@@ -45,6 +49,11 @@ impl Destination {
         }
     }
 
+    /// Whether its name asks for gzip.
+    pub fn is_gzip(&self) -> bool {
+        self.to_string().to_lowercase().ends_with(".gz")
+    }
+
     /// Finds out now what would keep it from being written later.
     pub fn check(&self) -> Result<()> {
         let attempt = || {
@@ -62,15 +71,14 @@ impl Destination {
             }
             Ok(())
         };
-        attempt()
-            .map_err(|error| anyhow::anyhow!("can't write {self}: {error}; choose another place"))
+        attempt().map_err(|error| anyhow!("can't write {self}: {error}; choose another place"))
     }
 
     pub fn write(&self, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
         self.write_with_mode(ORDINARY, fill)
     }
 
-    /// For its owner's eyes only.
+    /// For its owner's eyes only. An earlier file becomes `NAME.old`.
     pub fn write_private(&self, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
         self.write_with_mode(PRIVATE, fill)
     }
@@ -95,20 +103,15 @@ impl Destination {
         match written {
             // The reader has seen enough, as `head` does.
             Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
-            other => other.with_context(|| format!("can't write {self}")),
+            other => other.map_err(|error| anyhow!("can't write {self}: {}", with_remedy(&error))),
         }
     }
 
     /// Makes an empty private file to write in place. An earlier one becomes `NAME.old`.
     pub fn create_keeping_old(path: &Path) -> Result<File> {
         let path = resolved(path);
-        let mut old = path.clone().into_os_string();
-        old.push(".old");
         let create = || {
-            match fs::rename(&path, old) {
-                Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
-                _ => {}
-            }
+            set_aside(&path)?;
             OpenOptions::new()
                 .read(true)
                 .write(true)
@@ -116,7 +119,7 @@ impl Destination {
                 .mode(PRIVATE)
                 .open(&path)
         };
-        create().with_context(|| format!("can't write {}", path.display()))
+        create().map_err(|error| anyhow!("can't write {}: {}", path.display(), with_remedy(&error)))
     }
 }
 
@@ -140,10 +143,30 @@ pub fn remove_unfinished_file() {
     }
 }
 
-/// A link is written through, not replaced.
+fn with_remedy(error: &io::Error) -> String {
+    // Our own errors name theirs.
+    match error.raw_os_error() {
+        Some(libc::ENOSPC | libc::EDQUOT) => format!("{error}; make room, or choose another place"),
+        Some(libc::EFBIG) => format!("{error}; raise `ulimit -f`"),
+        Some(_) => format!("{error}; choose another place"),
+        None => error.to_string(),
+    }
+}
+
+fn set_aside(path: &Path) -> io::Result<()> {
+    let mut old = path.to_owned().into_os_string();
+    old.push(".old");
+    match fs::rename(path, old) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        other => other,
+    }
+}
+
+/// A link is written through, not replaced, even if its target is not there yet.
 fn resolved(path: &Path) -> PathBuf {
-    let target = path.is_symlink().then(|| fs::canonicalize(path).ok());
-    target.flatten().unwrap_or(path.to_owned())
+    let follow = |link: &PathBuf| Some(link.parent()?.join(fs::read_link(link).ok()?));
+    let chain = std::iter::successors(Some(path.to_owned()), follow);
+    chain.take(MOST_LINKS).last().unwrap_or_default()
 }
 
 fn temporary_beside(path: &Path, mode: u32) -> io::Result<NamedTempFile> {
@@ -176,5 +199,18 @@ fn replace(
         *unfinished = Some(file.path().to_owned());
     }
     fill(file.as_file_mut())?;
-    Ok(file.persist(path).map(drop)?)
+    if mode == PRIVATE {
+        set_aside(path)?;
+    } else if let Ok(earlier) = fs::metadata(path) {
+        // Some file systems have no modes.
+        let _ = (file.as_file()).set_permissions(Permissions::from_mode(earlier.mode() & 0o777));
+    }
+    match file.persist(path) {
+        Ok(_) => Ok(()),
+        // A single file that is mounted into a container can be filled, but not replaced.
+        Err(failure) if failure.error.kind() == ErrorKind::ResourceBusy => {
+            files::copy_whole(failure.file.as_file(), &mut File::create(path)?)
+        }
+        Err(failure) => Err(failure.error),
+    }
 }

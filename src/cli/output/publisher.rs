@@ -1,6 +1,7 @@
 //! Makes a profile and sends it everywhere that was asked for.
 
 use std::fs::File;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, ensure};
 
@@ -8,6 +9,7 @@ use super::{Content, Destination, Product};
 use crate::cli::args::{Publishing, ViewOptions};
 use crate::cli::summary::Summary;
 use crate::cli::{Usage, terminal};
+use crate::export::words::counted;
 use crate::profile::{Input, Profile, View};
 use crate::push::Pusher;
 use crate::sys::files;
@@ -56,14 +58,16 @@ impl Publisher {
     }
 
     /// Writes each product, whatever happens to the others. `capture` is the complete file to copy
-    /// for a product that is one, and `summary` holds what is known already.
+    /// for a product that is one, and `summary` holds what is known already. Returns the files
+    /// that were written.
     pub fn publish(
         &mut self,
         inputs: &[Input],
         capture: Option<&File>,
         products: &[Product],
         mut summary: Summary,
-    ) {
+    ) -> Vec<PathBuf> {
+        let mut written_files = Vec::new();
         let profile = Profile::build(inputs, &self.view);
         summary.measure(inputs, &profile);
         for Product {
@@ -74,8 +78,7 @@ impl Publisher {
             terminal::progress(&format!("writing {destination}"));
             let written = match (content, capture) {
                 (Content::Export(format), _) => {
-                    let gzip = destination.to_string().to_lowercase().ends_with(".gz");
-                    destination.write(|out| format.write(&profile, gzip, out))
+                    destination.write(|out| format.write(&profile, destination.is_gzip(), out))
                 }
                 (Content::Capture, Some(file)) => {
                     destination.write_private(|out| files::copy_whole(file, out))
@@ -84,6 +87,7 @@ impl Publisher {
             };
             if self.note(written) && *destination != Destination::Stdout {
                 summary.files.push(destination.to_string());
+                written_files.extend(destination.file().map(Path::to_owned));
             }
         }
         if let Some(pusher) = self.pusher.as_ref().filter(|_| !summary.is_interim) {
@@ -96,6 +100,7 @@ impl Publisher {
         if !self.quiet {
             summary.print();
         }
+        written_files
     }
 
     /// Shows and remembers a failure. Returns whether there was none.
@@ -109,7 +114,10 @@ impl Publisher {
 
     /// Waits for what is being pushed.
     pub fn finish(self) -> Result<()> {
-        self.pusher.map_or(Ok(()), Pusher::finish)?;
+        let pushed = self.pusher.map(Pusher::finish).transpose()?;
+        if let Some(count) = pushed.filter(|_| !self.quiet) {
+            terminal::say(&format!("Pushed {}", counted(count as u64, "profile")));
+        }
         (!self.has_failed)
             .then_some(())
             .ok_or(anyhow!(crate::cli::Shown))

@@ -5,7 +5,10 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
 
-use crate::cli::output::{Destination, Product, split_ending};
+use anyhow::{Result, ensure};
+
+use crate::cli::Usage;
+use crate::cli::output::{Content, Destination, Product, split_ending};
 
 /// What to write for each capture.
 #[derive(Clone)]
@@ -24,6 +27,32 @@ impl Series {
             }
         }
         products
+    }
+
+    /// The file that the recorder writes for it, unless that has no name.
+    pub fn capture_at(&self, unix_ns: u64) -> Option<PathBuf> {
+        let products = self.products_at(unix_ns);
+        let captures = products.iter().filter(|it| it.content == Content::Capture);
+        captures
+            .filter_map(|it| it.destination.file())
+            .next()
+            .map(Path::to_owned)
+    }
+
+    /// Only lines of text can be read back when one interval's follow another's.
+    pub fn check(&self) -> Result<()> {
+        let is_text = |content| matches!(content, Content::Export(it) if ["folded", "text", "markup"].contains(&it.name));
+        let mut piped = self
+            .products
+            .iter()
+            .filter(|it| it.destination == Destination::Stdout);
+        let problem =
+            "with --every, standard output takes only folded, text or markup; write to a file";
+        ensure!(
+            self.every.is_none() || piped.all(|it| is_text(it.content)),
+            Usage(problem.to_owned())
+        );
+        Ok(())
     }
 }
 
@@ -57,19 +86,14 @@ impl Retention {
         }
     }
 
-    /// Takes the files of an interval that has been written.
-    pub fn add(&mut self, products: &[Product]) {
+    /// Takes the files that were written for one interval.
+    pub fn add(&mut self, files: Vec<PathBuf>) {
         let Some(most) = self.most else {
             return;
         };
-        let paths = products
-            .iter()
-            .filter_map(|product| product.destination.file());
-        self.intervals.push_back(
-            paths
-                .filter_map(|path| Some((path.to_owned(), identity(path)?)))
-                .collect(),
-        );
+        let known = |path: PathBuf| identity(&path).map(|it| (path, it));
+        self.intervals
+            .push_back(files.into_iter().filter_map(known).collect());
         let surplus = self.intervals.len().saturating_sub(most);
         for (path, was) in self.intervals.drain(..surplus).flatten() {
             if identity(&path) == Some(was) {
@@ -80,6 +104,6 @@ impl Retention {
 }
 
 fn identity(path: &Path) -> Option<Identity> {
-    let file = path.symlink_metadata().ok()?;
+    let file = path.symlink_metadata().ok().filter(|it| it.is_file())?;
     Some((file.dev(), file.ino(), file.mtime(), file.mtime_nsec()))
 }

@@ -2,6 +2,8 @@
 
 use std::fs::File;
 use std::io::{PipeReader, pipe};
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 
@@ -9,7 +11,7 @@ use anyhow::{Context, Result, anyhow};
 
 use super::series::{Retention, Series};
 use crate::cli::args::Recording;
-use crate::cli::output::{self, Content, Destination, Product, Publisher};
+use crate::cli::output::{self, Content, Destination, Publisher};
 use crate::cli::summary::Summary;
 use crate::cli::terminal;
 use crate::naming::Named;
@@ -18,8 +20,13 @@ use crate::record::Segment;
 use crate::symbolize::Symbolizer;
 use crate::sys::files;
 
+/// Each capture that waits to be named holds files open.
+const MOST_WAITING: usize = 32;
+
 enum Task {
     Finished(Segment),
+    /// The capture that began at this Unix time came while too many were waiting.
+    Skipped(u64),
     SoFar(Box<dyn Fn() -> Option<Segment> + Send>),
     Close,
 }
@@ -27,6 +34,7 @@ enum Task {
 pub struct Writer {
     series: Series,
     tasks: mpsc::Sender<Task>,
+    waiting: Arc<AtomicUsize>,
     thread: Option<JoinHandle<Result<()>>>,
     /// Readable once the thread has ended, in whatever way.
     ended: Arc<PipeReader>,
@@ -47,6 +55,7 @@ impl Writer {
             products,
             every: options.every,
         };
+        series.check()?;
         let first = series.products_at(crate::sys::clock::unix_now());
         let worker = Worker {
             publisher: Publisher::new(
@@ -60,15 +69,18 @@ impl Writer {
             series: series.clone(),
         };
         let ((tasks, queue), (ended, running)) = (mpsc::channel(), pipe()?);
+        let waiting = Arc::new(AtomicUsize::new(0));
+        let backlog = waiting.clone();
         let thread = thread::Builder::new()
             .name("writer".to_owned())
             .spawn(move || {
                 let _running = running;
-                worker.run(&queue)
+                worker.run(&queue, &backlog)
             })?;
         Ok(Self {
             series,
             tasks,
+            waiting,
             thread: Some(thread),
             ended: Arc::new(ended),
         })
@@ -77,22 +89,23 @@ impl Writer {
     /// Makes the file that the recorder writes.
     pub fn creator(&self) -> Box<dyn FnMut(u64) -> Result<File> + Send> {
         let series = self.series.clone();
-        Box::new(move |unix_ns| {
-            let products = series.products_at(unix_ns);
-            match products
-                .iter()
-                .find(|it| is_capture_file(it))
-                .and_then(|it| it.destination.file())
-            {
-                Some(path) => Destination::create_keeping_old(path),
-                None => files::scratch().context("can't make a temporary file"),
-            }
+        Box::new(move |unix_ns| match series.capture_at(unix_ns) {
+            Some(path) => Destination::create_keeping_old(&path),
+            None => files::scratch().context("can't make a temporary file"),
         })
     }
 
     pub fn deliverer(&self) -> Box<dyn FnMut(Segment) + Send> {
-        let tasks = self.tasks.clone();
-        Box::new(move |segment| drop(tasks.send(Task::Finished(segment))))
+        let (tasks, waiting) = (self.tasks.clone(), self.waiting.clone());
+        Box::new(move |segment| {
+            let task = if waiting.load(Relaxed) < MOST_WAITING {
+                waiting.fetch_add(1, Relaxed);
+                Task::Finished(segment)
+            } else {
+                Task::Skipped(segment.start_unix_ns)
+            };
+            let _ = tasks.send(task);
+        })
     }
 
     pub fn write_so_far(&self, peephole: impl Fn() -> Option<Segment> + Send + 'static) {
@@ -117,49 +130,51 @@ impl Writer {
     }
 }
 
-fn is_capture_file(product: &Product) -> bool {
-    product.content == Content::Capture && product.destination.file().is_some()
-}
-
 impl Worker {
-    fn run(mut self, tasks: &mpsc::Receiver<Task>) -> Result<()> {
+    fn run(mut self, tasks: &mpsc::Receiver<Task>, waiting: &AtomicUsize) -> Result<()> {
         for task in tasks {
-            let outcome = match task {
-                Task::Finished(segment) => self.write(&segment, false),
-                Task::SoFar(look) => look().map_or(Ok(()), |segment| self.write(&segment, true)),
+            let (start_unix_ns, outcome) = match task {
+                Task::Finished(segment) => {
+                    waiting.fetch_sub(1, Relaxed);
+                    (segment.start_unix_ns, self.write(&segment, false))
+                }
+                Task::Skipped(start_unix_ns) => (start_unix_ns, Err(anyhow!(BEHIND))),
+                Task::SoFar(look) => {
+                    let outcome = look().map(|segment| self.write(&segment, true));
+                    self.publisher.note(outcome.transpose().map(drop));
+                    continue;
+                }
                 Task::Close => break,
             };
-            self.publisher.note(outcome);
+            let mut files = Vec::from_iter(self.series.capture_at(start_unix_ns));
+            self.publisher
+                .note(outcome.map(|written| files.extend(written)));
+            self.retention.add(files);
         }
         self.publisher.finish()
     }
 
-    fn write(&mut self, segment: &Segment, is_interim: bool) -> Result<()> {
-        let all = self.series.products_at(segment.start_unix_ns);
-        let (mut products, mut summary) = (all.clone(), Summary::default());
-        let recorded = products
-            .iter()
-            .position(is_capture_file)
-            .map(|at| products.remove(at));
+    /// Returns the files that it wrote, beside the one that was recorded.
+    fn write(&mut self, segment: &Segment, is_interim: bool) -> Result<Vec<PathBuf>> {
+        let recorded = self.series.capture_at(segment.start_unix_ns);
+        let mut products = self.series.products_at(segment.start_unix_ns);
+        products.retain(|it| recorded.is_none() || it.destination.file() != recorded.as_deref());
+        let mut summary = Summary::default();
         let mut named = Named::segment(segment, &mut self.symbolizer, &mut terminal::progress)?;
         if is_interim {
             // A stream can't be written over.
             products.retain(|it| it.content != Content::Capture && it.destination.file().is_some());
         } else {
             let completed = named.reader.complete(segment.file.clone());
-            self.publisher
-                .note(completed.context("can't add the names to the capture"));
-            summary
-                .files
-                .extend(recorded.map(|capture| capture.destination.to_string()));
+            self.publisher.note(completed.context(NAMELESS));
+            (summary.files).extend(recorded.map(|path| path.display().to_string()));
         }
         (summary.warnings, summary.is_interim) = (named.warnings, is_interim);
         let inputs = [Input::Recording(named.reader.into_recording())];
-        self.publisher
-            .publish(&inputs, Some(&segment.file), &products, summary);
-        if !is_interim {
-            self.retention.add(&all);
-        }
-        Ok(())
+        Ok((self.publisher).publish(&inputs, Some(&segment.file), &products, summary))
     }
 }
+
+const BEHIND: &str = "writing fell behind, so an interval has no outputs and its capture no \
+    names; lengthen --every, or write to a faster place";
+const NAMELESS: &str = "the capture has no names, so report it where the binaries are";
