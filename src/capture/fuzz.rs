@@ -14,7 +14,7 @@ use crate::export::Format;
 use crate::profile::{GroupBy, Input, Mode, Profile, View};
 use crate::symbolize::{self, Symbolizer};
 
-const SOUND: &[u8] = include_bytes!("../../fixtures/captures/v1.sampler");
+const SOUND: &[u8] = include_bytes!("../../fixtures/captures/v1-x86_64.sampler");
 const EDGES: [u64; 7] = [0, 1, 1 << 31, (1 << 32) - 1, 1 << 53, 1 << 63, u64::MAX];
 
 fn plain_records() -> Vec<u8> {

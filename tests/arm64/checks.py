@@ -133,7 +133,7 @@ def cut_is_reported(guest: Guest) -> None:
 
 
 def reports(guest: Guest, capture: Path) -> None:
-    folded = guest.output(f"sampler report /captures/{capture.name} -f folded -o -")
+    folded = guest.output(f"sampler report /captures/{capture.name} -o - --lines --blame --group-by tid")
     assert folded == capture.with_suffix(".folded").read_text(), folded
 
 

@@ -10,7 +10,7 @@ use crate::lab::{Lab, Stacks, fixture, wait_until};
 /// A lab that holds the version 1 fixture as `v1.sampler`.
 pub fn with_fixture() -> Lab {
     let lab = Lab::new();
-    fs::copy(fixture("captures/v1.sampler"), lab.path("v1.sampler")).unwrap();
+    fs::copy(fixture("captures/v1-x86_64.sampler"), lab.path("v1.sampler")).unwrap();
     lab
 }
 
@@ -28,7 +28,7 @@ fn mode(lab: &Lab, name: &str) -> u32 {
 fn a_version_1_capture_opens_whole() {
     let lab = with_fixture();
     let done = lab.sampler("report v1.sampler -q -o - --lines --blame --group-by tid");
-    let expected = fs::read_to_string(fixture("captures/v1.folded")).unwrap();
+    let expected = fs::read_to_string(fixture("captures/v1-x86_64.folded")).unwrap();
     assert_eq!((done.stdout, done.stderr.as_str()), (expected, ""));
 
     lab.sampler("report v1.sampler -o v1.trace.json --stats stats.json")

@@ -1,5 +1,4 @@
 //! A scratch directory in which to build workloads, run the sampler and read what it wrote.
-#![allow(dead_code, reason = "temporary")]
 
 use std::fs;
 use std::io::{BufRead, BufReader};

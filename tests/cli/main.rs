@@ -4,6 +4,7 @@ mod capture;
 mod continuous;
 mod explain;
 mod harm;
+mod install;
 mod lab;
 mod library;
 mod outputs;
