@@ -22,7 +22,8 @@ from statistics import median, quantiles
 from lib.common import PROGRAMS, ROOT, SAMPLER, next_line, row, run, started, table
 
 ROUNDS = int(os.environ.get("ROUNDS", "11"))
-PERF_STACK_BYTES = 32768
+# As much as the perf engine copies.
+PERF_STACK_BYTES = 60 << 10
 RUN = [SAMPLER, "run", "-q", "-o", "out.folded"]
 ATTACH = [SAMPLER, "attach", "-q", "-o", "out.folded"]
 PERF = ["perf", "record", "-q", "-e", "cpu-clock"]

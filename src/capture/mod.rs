@@ -1,4 +1,4 @@
-//! The capture file. Its format is in docs/capture-format.md, and its schema in `model::record`.
+//! The capture file. Its format is in docs/capture.md, and its schema in `model::record`.
 
 mod assemble;
 mod chunk;

@@ -1,6 +1,6 @@
 //! What the recorder says about a job, one fact at a time.
 //!
-//! These types are also the schema of the capture file (docs/capture-format.md): a tag, once
+//! These types are also the schema of the capture file (docs/capture.md): a tag, once
 //! released, keeps its meaning, and new facts get new tags. Ids start at 1, and 0 means none.
 //! Times count from the start of the recording.
 

@@ -162,7 +162,11 @@ def plan(signs: bool) -> dict[str, Check]:
     # This moves the sampler's own mappings, which must not pass for the size of the address space.
     add(attach, variant="signed-fp", limit="ulimit -s unlimited;")
     variant = "signed-fp" if signs else "no-fp"
-    for options, names in (FAST, WAITS + LIFECYCLE), (f"{FAST} --guard-calls", WAITS + TRANSFERS), (PERF, TRANSFERS):
+    for options, names in (
+        (FAST, WAITS + LIFECYCLE),
+        (f"{FAST} --guard-calls", WAITS + TRANSFERS),
+        (PERF, TRANSFERS),
+    ):
         for name in names:
             add(unharmed, command=f"/{variant}/{name}", options=options)
     add(cut_is_reported)

@@ -10,7 +10,11 @@ use crate::lab::{Lab, Stacks, fixture, wait_until};
 /// A lab that holds the version 1 fixture as `v1.sampler`.
 pub fn with_fixture() -> Lab {
     let lab = Lab::new();
-    fs::copy(fixture("captures/v1-x86_64.sampler"), lab.path("v1.sampler")).unwrap();
+    fs::copy(
+        fixture("captures/v1-x86_64.sampler"),
+        lab.path("v1.sampler"),
+    )
+    .unwrap();
     lab
 }
 

@@ -33,7 +33,10 @@ fn bash_completes_commands_and_options() {
 fn other_shells_get_every_command() {
     for shell in ["zsh", "fish"] {
         let done = Lab::new().sampler(&format!("completions {shell}")).ok();
-        assert!(COMMANDS.iter().all(|it| done.stdout.contains(it)), "{shell}");
+        assert!(
+            COMMANDS.iter().all(|it| done.stdout.contains(it)),
+            "{shell}"
+        );
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod capture;
 mod continuous;
+mod debuginfod;
 mod explain;
 mod harm;
 mod install;
