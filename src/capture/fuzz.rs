@@ -36,7 +36,8 @@ fn mutated(mut bytes: &[u8], rarity: u32, depth: u32, random: &mut Rng) -> Optio
         let mut body = Vec::new();
         match kind {
             WireType::Varint if random.u32(..rarity) == 0 => {
-                number = random.choice([EDGES[random.usize(..EDGES.len())], number ^ 1, 7])?;
+                let edge = random.choice(EDGES)?;
+                number = random.choice([edge, number ^ 1, 7])?;
             }
             WireType::Varint => {}
             WireType::LengthDelimited => {

@@ -133,7 +133,7 @@ impl Census {
     fn look_for_cold(&mut self, pid: Pid, threads: &mut Threads, budgets: &mut Budgets) {
         let began = clock::now();
         let clock = clock::process_cpu(pid).unwrap_or(u64::MAX >> 2) as i64;
-        self.next_clock_at = began + ((clock::now() - began) * 50).min(LONGEST_CLOCK_GAP);
+        self.next_clock_at = began + ((clock::now() - began) * 200).min(LONGEST_CLOCK_GAP);
         let at_most = clock - self.known_ns;
         if at_most > self.unseen_ns {
             self.recount_hot(threads);

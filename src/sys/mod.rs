@@ -6,6 +6,7 @@ pub mod authentication;
 pub mod budget;
 pub mod clock;
 pub mod files;
+pub mod inbox;
 pub mod maps;
 pub mod memory;
 pub mod perf;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use nix::sys::signal::{Signal, kill, killpg};
-use nix::sys::signalfd::siginfo;
+
 use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
 use nix::unistd::{self, getpgid, getpgrp};
 
@@ -12,6 +12,7 @@ use crate::cli::terminal;
 use crate::engine::Channel;
 use crate::model::Pid;
 use crate::sys::clock::{self, MILLISECOND};
+use crate::sys::inbox::Received;
 use crate::sys::proc::Task;
 use crate::sys::signals;
 
@@ -54,7 +55,7 @@ impl Relay {
         })
     }
 
-    pub fn receive(&mut self, signal: Signal, details: &siginfo) {
+    pub fn receive(&mut self, &Received { signal, sender }: &Received) {
         if matches!(signal, Signal::SIGUSR1 | Signal::SIGUSR2) {
             return;
         }
@@ -62,12 +63,12 @@ impl Relay {
             self.stop_asked_at = Some(clock::now());
         }
         // The terminal signals a whole group, except that a hang-up goes to the session's leader.
-        let is_from_terminal = details.ssi_code == libc::SI_KERNEL && signal != Signal::SIGHUP;
+        let is_from_terminal = sender.is_none() && signal != Signal::SIGHUP;
         if is_from_terminal && self.leads_own_group() {
             // Unprofiled, its group would have been the one in the foreground.
             let _ = killpg(self.command, signal);
             self.owes_continue |= is_stop(signal);
-        } else if !is_from_terminal && details.ssi_pid as Pid != self.command.as_raw() {
+        } else if !is_from_terminal && sender != Some(self.command.as_raw()) {
             self.held.push((signal, clock::now()));
         }
     }

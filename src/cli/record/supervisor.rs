@@ -7,7 +7,6 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use nix::sys::signal::{SigSet, Signal};
-use nix::sys::signalfd::{SignalFd, siginfo};
 
 use super::marks::Marks;
 use super::relay::Relay;
@@ -19,6 +18,7 @@ use crate::export::words::counted;
 use crate::model::Pid;
 use crate::session::Session;
 use crate::sys::clock::{self, MILLISECOND, SECOND};
+use crate::sys::inbox::{Inbox, Received};
 use crate::sys::signals;
 use crate::sys::spawn::Child;
 
@@ -28,7 +28,7 @@ const PROGRESS_INTERVAL: u64 = 500 * MILLISECOND;
 const ABORT_AFTER: u64 = SECOND;
 
 pub struct Supervisor {
-    signals: SignalFd,
+    signals: Inbox,
     writer: Writer,
     marks: Option<Marks>,
     /// `None` when attached.
@@ -39,7 +39,7 @@ pub struct Supervisor {
 }
 
 /// Must be called before there are other threads.
-pub fn divert_signals(is_attach: bool) -> Result<SignalFd> {
+pub fn divert_signals(is_attach: bool) -> Result<Inbox> {
     use Signal::*;
     // A shell starts background jobs with SIGINT ignored, yet scripts end `attach` with it.
     let is_heeded = |&signal: &Signal| {
@@ -48,18 +48,11 @@ pub fn divert_signals(is_attach: bool) -> Result<SignalFd> {
     let enders = [SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGTSTP, SIGTTIN, SIGTTOU]
         .into_iter()
         .filter(is_heeded);
-    Ok(signals::divert(
-        &enders.chain([SIGUSR1, SIGUSR2]).collect(),
-    )?)
+    Ok(Inbox::open(enders.chain([SIGUSR1, SIGUSR2]).collect())?)
 }
 
 impl Supervisor {
-    pub fn new(
-        signals: SignalFd,
-        writer: Writer,
-        marks: Option<Marks>,
-        options: &Recording,
-    ) -> Self {
+    pub fn new(signals: Inbox, writer: Writer, marks: Option<Marks>, options: &Recording) -> Self {
         Self {
             signals,
             writer,
@@ -110,8 +103,8 @@ impl Supervisor {
                 u64::MAX
             };
             let is_over = self.wait(until, session.descriptor(), Some(session));
-            while let Some((signal, details)) = self.next_signal() {
-                self.obey(signal, &details, session);
+            while let Some(received) = self.signals.take() {
+                self.obey(&received, session);
             }
             if is_over {
                 return;
@@ -123,14 +116,14 @@ impl Supervisor {
         }
     }
 
-    fn obey(&mut self, signal: Signal, details: &siginfo, session: &Session) {
-        match (signal, &mut self.relay) {
+    fn obey(&mut self, received: &Received, session: &Session) {
+        match (received.signal, &mut self.relay) {
             (Signal::SIGUSR1, _) => self.writer.write_so_far(session.peephole()),
             (Signal::SIGUSR2, _) => {
                 self.is_paused ^= true;
                 session.channel.order(Order::TogglePause);
             }
-            (_, Some(relay)) => relay.receive(signal, details),
+            (_, Some(relay)) => relay.receive(received),
             (Signal::SIGTSTP | Signal::SIGTTIN | Signal::SIGTTOU, None) => {
                 terminal::say("Suspending the sampler would stall its targets; end it with Ctrl-C");
             }
@@ -141,10 +134,12 @@ impl Supervisor {
     fn await_writer(&mut self) -> Result<()> {
         let (began, done) = (clock::now(), self.writer.close());
         while !self.wait(u64::MAX, done.as_fd(), None) {
-            while let Some((signal, details)) = self.next_signal() {
+            while let Some(received) = self.signals.take() {
                 match &mut self.relay {
-                    Some(relay) if relay.has_command() => relay.receive(signal, &details),
-                    _ if signal == Signal::SIGINT && clock::now() - began >= ABORT_AFTER => {
+                    Some(relay) if relay.has_command() => relay.receive(&received),
+                    _ if received.signal == Signal::SIGINT
+                        && clock::now() - began >= ABORT_AFTER =>
+                    {
                         output::remove_unfinished_file();
                         terminal::say(
                             "Interrupted; `sampler report` can read a capture that was kept",
@@ -167,10 +162,10 @@ impl Supervisor {
                 return Ok(status);
             }
             self.wait(u64::MAX, changes.as_fd(), None);
-            while let Some((signal, details)) = self.next_signal() {
+            while let Some(received) = self.signals.take() {
                 self.relay
                     .iter_mut()
-                    .for_each(|relay| relay.receive(signal, &details));
+                    .for_each(|relay| relay.receive(&received));
             }
         }
     }
@@ -181,19 +176,14 @@ impl Supervisor {
         let marks = self
             .marks
             .as_ref()
-            .map_or(self.signals.as_fd(), Marks::descriptor);
+            .map_or(self.signals.descriptor(), Marks::descriptor);
         let [is_ready, _, has_marks] =
-            clock::sleep_until(until, [awaited, self.signals.as_fd(), marks]);
+            clock::sleep_until(until, [awaited, self.signals.descriptor(), marks]);
         if let Some(marks) = self.marks.as_mut().filter(|_| has_marks) {
             marks.read(session);
         }
         self.relay.iter_mut().for_each(Relay::act);
         is_ready
-    }
-
-    fn next_signal(&self) -> Option<(Signal, siginfo)> {
-        let details = self.signals.read_signal().ok()??;
-        Some((Signal::try_from(details.ssi_signo as i32).ok()?, details))
     }
 
     fn progress(&self, session: &Session) -> String {

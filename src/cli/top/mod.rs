@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use nix::sys::signal::Signal;
-use nix::sys::signalfd::SignalFd;
+
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyEvent, KeyModifiers};
 
@@ -28,7 +28,8 @@ use crate::record::Segment;
 use crate::session::{self, Plan, Session};
 use crate::symbolize::Symbolizer;
 use crate::sys::clock::{self, MILLISECOND, SECOND};
-use crate::sys::{files, signals};
+use crate::sys::files;
+use crate::sys::inbox::Inbox;
 
 struct Viewer {
     session: Session,
@@ -62,7 +63,7 @@ pub fn top(arguments: Top) -> Result<()> {
     let diverted = [
         SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGWINCH, SIGTSTP, SIGUSR1, SIGUSR2,
     ];
-    let signals = signals::divert(&diverted.into_iter().collect())?;
+    let signals = Inbox::open(diverted.into_iter().collect())?;
     let targets = arguments.target.select(false)?;
     let screen = Screen::new(targets.describe());
     let (mut plan, _captures) =
@@ -87,20 +88,24 @@ pub fn top(arguments: Top) -> Result<()> {
 
 impl Viewer {
     /// Returns whether it was the target that ended.
-    fn watch(&mut self, terminal: &mut DefaultTerminal, signals: &SignalFd) -> Result<bool> {
+    fn watch(&mut self, terminal: &mut DefaultTerminal, signals: &Inbox) -> Result<bool> {
         let (keyboard, mut refresh_at) = (stdin(), clock::now() + 250 * MILLISECOND);
         loop {
             terminal.draw(|frame| self.screen.draw(frame))?;
-            let descriptors = [self.session.descriptor(), signals.as_fd(), keyboard.as_fd()];
+            let descriptors = [
+                self.session.descriptor(),
+                signals.descriptor(),
+                keyboard.as_fd(),
+            ];
             let [has_ended, _, _] = clock::sleep_until(refresh_at, descriptors);
             if has_ended {
                 return Ok(true);
             }
-            while let Ok(Some(details)) = signals.read_signal() {
-                match details.ssi_signo as i32 {
-                    libc::SIGWINCH | libc::SIGTSTP => {}
-                    libc::SIGUSR1 => self.save(),
-                    libc::SIGUSR2 => self.toggle_pause(),
+            while let Some(received) = signals.take() {
+                match received.signal {
+                    Signal::SIGWINCH | Signal::SIGTSTP => {}
+                    Signal::SIGUSR1 => self.save(),
+                    Signal::SIGUSR2 => self.toggle_pause(),
                     _ => return Ok(false),
                 }
             }

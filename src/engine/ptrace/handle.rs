@@ -39,6 +39,7 @@ impl Tracer {
         match report {
             Report::Stopped(status) => self.on_stop(job, tid, Event::decode(status)),
             Report::Ended => {
+                self.event_at = clock::now();
                 self.forget(tid);
                 job.end_thread(tid);
                 // The command's status is for the thread that started it.
@@ -52,6 +53,7 @@ impl Tracer {
     }
 
     fn forget(&mut self, tid: Pid) {
+        self.asked.remove(&tid);
         let deadline = (self.tracees.remove(&tid)).and_then(|tracee| tracee.state.deadline());
         self.deadlines.remove(&(deadline.unwrap_or(0), tid));
     }
@@ -95,6 +97,10 @@ impl Tracer {
         };
         let transfer = may_cut.then(|| stop.finished_transfer()).flatten();
         stop.carry_out(actions);
+
+        if event != Event::Trap || is_new || actions.release != Release::Continue(0) {
+            self.event_at = clock::now();
+        }
 
         if let Some(taken) = taken {
             job.pauses

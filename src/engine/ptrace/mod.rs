@@ -17,7 +17,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use anyhow::Result;
 use nix::sys::signal::Signal;
 use nix::sys::signalfd::SignalFd;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::lifecycle::{Limit, State};
 use super::calls::{self, Effect};
@@ -38,9 +38,14 @@ const SPIN: u64 = 80 * MICROSECOND;
 const PATIENCE: u64 = 100 * MILLISECOND;
 /// At the end, an interrupt that is still on its way is waited for this long.
 const LAST_PATIENCE: u64 = 500 * MILLISECOND;
-/// With more tracees than this, asking for any report takes too long to do on every tick.
-const MANY_TRACEES: usize = 256;
-const LONGEST_SCAN_GAP: u64 = 100 * MILLISECOND;
+/// Asking for any report takes time for each tracee. Asking one tracee takes so many times that.
+const POLL_COST: usize = 32;
+/// A stop whose signal merged with that of a sample is rare, and the next tick finds it, since its
+/// thread has run. So a scan for it can wait.
+const SCAN_GAP_PER_TRACEE: u64 = 100 * MICROSECOND;
+const LONGEST_SCAN_GAP: u64 = 250 * MILLISECOND;
+/// Events come in bursts, so for this long after one no scan waits.
+const BURST: u64 = 2 * MILLISECOND;
 const REPORTS_PER_SCAN: usize = 64;
 
 pub struct Tracer {
@@ -48,8 +53,11 @@ pub struct Tracer {
     child_signals: SignalFd,
     /// When restarted calls are due to time out.
     deadlines: BTreeSet<(u64, Pid)>,
-    /// Signals merge, so one for a stop that has been handled may stand for others too.
     scan_at: u64,
+    /// Tracees that have been asked to stop, and some that have done so.
+    asked: FxHashSet<Pid>,
+    /// When there was last a report other than a plain sample's.
+    event_at: u64,
     with_children: bool,
     guards: bool,
 }
@@ -58,8 +66,6 @@ struct Tracee {
     state: State,
     /// The registers at its entry into the call that it is in.
     at_entry: Option<Box<Registers>>,
-    /// The SIGCHLD for its last stop, which we asked for, may still be unread.
-    is_expected: bool,
 }
 
 impl Tracer {
@@ -69,6 +75,8 @@ impl Tracer {
             child_signals: signals::divert(&Signal::SIGCHLD.into())?,
             deadlines: BTreeSet::new(),
             scan_at: u64::MAX,
+            asked: FxHashSet::default(),
+            event_at: 0,
             with_children: settings.with_children,
             guards: settings.guard_calls,
         })
@@ -78,7 +86,6 @@ impl Tracer {
         self.tracees.entry(tid).or_insert(Tracee {
             state: State::new(self.guards),
             at_entry: None,
-            is_expected: false,
         })
     }
 
@@ -111,9 +118,27 @@ impl Tracer {
 
     fn interrupt(&mut self, tid: Pid) {
         if let Some(tracee) = self.tracees.get_mut(&tid) {
-            tracee.is_expected = true;
             tracee.state.is_interrupted = ptrace::interrupt(tid).is_ok();
+            self.asked.insert(tid);
         }
+    }
+
+    /// Signals merge, so the one from `tid` may stand for other reports too.
+    fn on_child_signal(&mut self, job: &mut Job, tid: Pid, now: u64) {
+        self.poll(job, tid);
+        let tracees = &self.tracees;
+        (self.asked).retain(|tid| tracees.get(tid).is_some_and(|it| it.state.is_interrupted));
+        let is_scan_cheaper = (self.asked.len() + 2) * POLL_COST > tracees.len();
+        let gap = match is_scan_cheaper || now < self.event_at + BURST {
+            true => 0,
+            false => tracees.len() as u64 * SCAN_GAP_PER_TRACEE,
+        };
+        if gap > 0 {
+            for tid in self.asked.clone() {
+                self.poll(job, tid);
+            }
+        }
+        self.scan_at = self.scan_at.min(now + gap.min(LONGEST_SCAN_GAP));
     }
 
     fn request(&mut self, job: &mut Job, tid: Pid, due: Due) {
@@ -171,15 +196,7 @@ impl Backend for Tracer {
     fn pump(&mut self, job: &mut Job) {
         let now = clock::now();
         if let Ok(Some(signal)) = self.child_signals.read_signal() {
-            let tid = signal.ssi_pid as Pid;
-            let tracee = self.tracees.get_mut(&tid);
-            let is_expected = tracee.is_some_and(|tracee| std::mem::take(&mut tracee.is_expected));
-            self.poll(job, tid);
-            let gap = match self.tracees.len() {
-                count @ MANY_TRACEES.. if is_expected => count as u64 * 10 * MICROSECOND,
-                _ => 0,
-            };
-            self.scan_at = self.scan_at.min(now + gap.min(LONGEST_SCAN_GAP));
+            self.on_child_signal(job, signal.ssi_pid as Pid, now);
         }
         if self.scan_at <= now {
             self.scan(job);
