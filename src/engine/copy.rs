@@ -13,7 +13,7 @@ use crate::sys::memory::{MemoryFile, Remote};
 use crate::sys::proc::{Entry, Task};
 
 /// Up to this much is copied in one read, without looking at it.
-const LARGEST_PLAIN_COPY: u64 = 32 << 10;
+pub const LARGEST_PLAIN_COPY: u64 = 32 << 10;
 /// What is copied when a walk isn't possible yet.
 const BLIND_COPY: usize = 64 << 10;
 const SMALLEST_READ: usize = 8 << 10;

@@ -290,7 +290,9 @@ impl Driver {
         }
         process.census.recount(thread);
         let is_as_it_was = thread.rests_at == Some(thread.count) || job.settings.once;
-        if is_as_it_was && thread.retakes < MOST_RETAKES {
+        // For a running thread, any moment of the period is as good as another.
+        let can_stop = thread.is_running() && job.settings.kind == Kind::Ptrace;
+        if (is_as_it_was || can_stop) && thread.retakes < MOST_RETAKES {
             thread.retakes += 1;
             process.census.watch(thread);
             examine(job, self.backend.as_mut(), tid, since);

@@ -7,6 +7,7 @@ use super::lifecycle::{Edit, Facts};
 use super::stop::Stop;
 use super::{Tracer, cuts, family};
 use crate::arch::{Call, SP};
+use crate::engine::copy::LARGEST_PLAIN_COPY;
 use crate::engine::job::{Due, Job};
 use crate::engine::targets;
 use crate::model::Pid;
@@ -173,8 +174,13 @@ impl Taken {
             process.memory.is_stale = true;
             (job.copier).update_maps(&mut process.memory, self.task, &job.channel);
         }
+        // A blind copy waits for a table, which the recorder loads when it sees the copy.
+        let is_blind = self.copy.is_unchecked && self.copy.size() as u64 > LARGEST_PLAIN_COPY;
         let stack = Stack::Copied(Box::new(self.copy));
         job.snapshot(self.task.tid, self.due.since, self.wait, stack);
+        if is_blind {
+            job.channel.hurry();
+        }
     }
 }
 
