@@ -222,7 +222,7 @@ impl<'a> Pages<'a> {
         let mut piece = (start, self.remote.bytes(start, length));
         // The red zone may reach into a page that isn't there.
         let skipped = start.wrapping_neg() % 4096;
-        if piece.1.is_empty() && (1..=RED_ZONE).contains(&skipped) {
+        if piece.1.is_empty() && skipped != 0 && (0..=RED_ZONE).contains(&skipped) {
             piece = (start + skipped, self.remote.bytes(start + skipped, length));
         }
         if !piece.1.is_empty() {

@@ -31,9 +31,13 @@ fn mode(lab: &Lab, name: &str) -> u32 {
 #[test]
 fn a_version_1_capture_opens_whole() {
     let lab = with_fixture();
-    let done = lab.sampler("report v1.sampler -q -o - --lines --blame --group-by tid");
-    let expected = fs::read_to_string(fixture("captures/v1-x86_64.folded")).unwrap();
-    assert_eq!((done.stdout, done.stderr.as_str()), (expected, ""));
+    for arch in ["x86_64", "aarch64"] {
+        let capture = fixture(&format!("captures/v1-{arch}.sampler"));
+        fs::copy(&capture, lab.path("it.sampler")).unwrap();
+        let done = lab.sampler("report it.sampler -q -o - --lines --blame --group-by tid");
+        let expected = fs::read_to_string(capture.with_extension("folded")).unwrap();
+        assert_eq!((done.stdout, done.stderr.as_str()), (expected, ""));
+    }
 
     lab.sampler("report v1.sampler -o v1.trace.json --stats stats.json")
         .ok();
