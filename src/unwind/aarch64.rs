@@ -39,26 +39,40 @@ pub(super) fn plan_without_table(place: Place, plt: Option<u64>, read: &mut Read
             let has_pushed = done < 8 && instructions(start, done, read).contains(&LAZY_PUSH);
             Plan::Known(leaf(if has_pushed { 16 } else { 0 }))
         }
-        None if place.is_return => Plan::Guess(None),
-        None => Plan::Guess(unsaved_depth(place.pc, read).map(leaf)),
+        None => Plan::Guess(rule_from_code_ahead(place, read)),
     }
 }
 
-/// If the code ahead shows that the link register is still, or again, the return address: how far
-/// sp is below the caller's.
-fn unsaved_depth(pc: u64, read: &mut ReadCode) -> Option<i64> {
-    let (mut depth, mut pc) = (0, pc);
+/// Follows the code to its return, or to the prologue's saving of the link register.
+fn rule_from_code_ahead(place: Place, read: &mut ReadCode) -> Option<Rule> {
+    // A call has overwritten the link register.
+    let in_link = |depth| (!place.is_return).then(|| leaf(depth));
+    let (mut depth, mut pc, mut record) = (0, place.pc, None::<i64>);
     for _ in 0..MOST_INSTRUCTIONS {
         let word = *instructions(pc, 1, read).first()?;
         let moves_link = word & 31 == 30 || word >> 10 & 31 == 30;
         match word {
-            RET | 0xd65f_0bff | 0xd65f_0fff => return (depth >= 0).then_some(depth),
+            RET | 0xd65f_0bff | 0xd65f_0fff if depth >= 0 => {
+                let Some(at) = record.map(|record| record - depth) else {
+                    return in_link(depth);
+                };
+                let saved = vec![(FP, Saved::At(at))];
+                return Some(Rule::new(SP, depth, Saved::At(at + 8), saved));
+            }
+            // `ldp x29, x30, [sp], #N`
+            _ if word & 0xffc0_7fff == 0xa8c0_7bfd => {
+                record = Some(depth);
+                depth += pair_offset(word);
+            }
+            // A tail call has led into another function.
+            _ if record.is_some() && (moves_link || word >> 26 == 0b00_0101) => return None,
             // `stp x29, x30, [sp, #-N]!`
-            _ if word & 0xffc0_7fff == 0xa980_7bfd => return Some(0),
+            _ if word & 0xffc0_7fff == 0xa980_7bfd => return in_link(0),
             // `mov x29, sp` follows that, so the frame pointer is still the caller's.
             0x9100_03fd => {
                 let before = *instructions(pc.wrapping_sub(4), 1, read).first()?;
-                return (before & 0xffc0_7fff == 0xa980_7bfd).then(|| -pair_offset(before));
+                return in_link(-pair_offset(before))
+                    .filter(|_| before & 0xffc0_7fff == 0xa980_7bfd);
             }
             // A load of the link register.
             _ if word & 0x0a40_0000 == 0x0840_0000 && moves_link => return None,

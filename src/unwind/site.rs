@@ -173,7 +173,12 @@ fn plan_in_file(
             plan => (plan, None),
         };
     };
+    // An entry point's table may disown its caller only after the first instruction.
+    let is_root = address == image.binary.entry
+        && Rule::from_table(&function, context, function.range().end.wrapping_sub(1))
+            .is_ok_and(|last| last.return_address == Saved::Lost);
     let plan = match Rule::from_table(&function, context, address) {
+        _ if is_root => Plan::Root,
         Ok(rule) if rule.return_address == Saved::Lost => Plan::Root,
         // Some of these tables are sketchy, and the kernel's layout is fixed.
         Ok(rule) if rule.is_signal => {

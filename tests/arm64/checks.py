@@ -86,6 +86,9 @@ def awkward(guest: Guest, variant: str) -> None:
 def go(guest: Guest, options: str) -> str:
     stacks, _ = guest.record("work-go", options)
     broken = [row for row in stacks.rows if row[0][1].startswith("[unwind error")]
+    if options == PERF:
+        # Without a stop, a blocked leaf's caller and a second stack are out of reach.
+        broken = [row for row in broken if not re.search("without a stop|outran the copy", row[0][1])]
     periods = sum(count for _, count in broken)
     assert stacks.count("runtime.goexit", "main.encode") > 50 and periods < stacks.count() / 20, broken
     return f"{periods} broken of {stacks.count()}"
@@ -115,7 +118,7 @@ def dump(guest: Guest, variant: str) -> None:
         text = guest.output(f"sampler dump -p {pid}")
         for word in "read_request", "transfer", "audit", "futex", "_start":
             assert word in text, text
-        assert "deadlock:" in text.lower() and "unwind error" not in text, text
+        assert "\nDeadlock\n" in text and "unwind error" not in text, text
     finally:
         guest.output(f"kill {pid}")
 

@@ -6,7 +6,7 @@ use super::event::Event;
 use super::lifecycle::{Edit, Facts};
 use super::stop::Stop;
 use super::{Tracer, cuts, family};
-use crate::arch::{Call, SP};
+use crate::arch::{CALL_INSTRUCTION, Call, SP};
 use crate::engine::copy::LARGEST_PLAIN_COPY;
 use crate::engine::job::{Due, Job};
 use crate::engine::targets;
@@ -15,7 +15,7 @@ use crate::model::observation::{Stack, StackCopy, Wait};
 use crate::model::record::State;
 use crate::model::registers::Registers;
 use crate::sys::clock;
-use crate::sys::proc::Task;
+use crate::sys::proc::{Entry, Task};
 use crate::sys::ptrace::{self, Release};
 use crate::sys::wait::{self, Report};
 
@@ -145,7 +145,7 @@ pub fn copy_stack(job: &mut Job, tid: Pid, registers: Registers) -> Option<Taken
     }
     let (memory, copier) = (&process.memory, &mut job.copier);
     let (copy, wait) = match due.blocked.take() {
-        Some((entry, wait)) if registers.get(SP) == Some(entry.sp) => {
+        Some((entry, wait)) if is_still_at(&entry, &registers) => {
             thread.was_woken = true;
             (
                 copier.copy_and_learn(memory, thread, registers, entry),
@@ -164,6 +164,12 @@ pub fn copy_stack(job: &mut Job, tid: Pid, registers: Registers) -> Option<Taken
         copy,
         stopped_at,
     })
+}
+
+/// A call that will be restarted may have its pc set back already.
+fn is_still_at(entry: &Entry, registers: &Registers) -> bool {
+    let behind = entry.pc.wrapping_sub(registers.pc);
+    registers.get(SP) == Some(entry.sp) && behind <= CALL_INSTRUCTION.len() as u64
 }
 
 impl Taken {
