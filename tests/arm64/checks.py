@@ -86,6 +86,8 @@ def awkward(guest: Guest, variant: str) -> None:
 def go(guest: Guest, options: str) -> str:
     stacks, _ = guest.record("work-go", options)
     broken = [row for row in stacks.rows if row[0][1].startswith("[unwind error")]
+    # Before Go 1.21, a switch to the system stack keeps no frame pointer to go back by.
+    broken = [row for row in broken if row[0][2:3] != ["runtime.systemstack"]]
     if options == PERF:
         # Without a stop, a blocked leaf's caller and a second stack are out of reach.
         broken = [row for row in broken if not re.search("without a stop|outran the copy", row[0][1])]
