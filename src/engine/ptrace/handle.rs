@@ -97,15 +97,16 @@ impl Tracer {
             _ => matches!(event, Event::Trap | Event::Signal(_)) && !is_new,
         };
         let transfer = may_cut.then(|| stop.finished_transfer()).flatten();
+        // The thread may take this CPU as soon as it is released.
+        let released_at = clock::now();
         stop.carry_out(actions);
 
         if event != Event::Trap || is_new || actions.release != Release::Continue(0) {
-            self.event_at = clock::now();
+            self.event_at = released_at;
         }
 
         if let Some(taken) = taken {
-            job.pauses
-                .add(clock::now().saturating_sub(taken.stopped_at));
+            job.pauses.add(released_at.saturating_sub(taken.stopped_at));
             taken.send(job);
         }
         self.deadlines.remove(&(deadline_before.unwrap_or(0), tid));
