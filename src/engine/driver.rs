@@ -243,11 +243,7 @@ impl Driver {
             if place > 0 {
                 self.backend.pump(&mut self.job);
             }
-            if self
-                .job
-                .thread(tid)
-                .is_some_and(|thread| thread.start <= tick)
-            {
+            if self.needs_a_look(tid, tick) {
                 examine(&mut self.job, self.backend.as_mut(), tid, tick);
             }
         }
@@ -259,6 +255,26 @@ impl Driver {
         if process.is_some_and(|p| p.threads.is_empty() && (p.is_foreign || is_unwatched)) {
             self.job.end_process(pid);
         }
+    }
+
+    fn needs_a_look(&mut self, tid: Pid, tick: Tick) -> bool {
+        let Settings {
+            period_ns,
+            guard_calls,
+            suspend_always,
+            ..
+        } = self.job.settings;
+        let Some(thread) = self.job.thread(tid).filter(|thread| thread.start <= tick) else {
+            return false;
+        };
+        // The kernel doesn't count the time that a guarded thread spends in our stops.
+        let may_hold =
+            !guard_calls && !suspend_always && thread.due.is_none() && thread.latest.is_some();
+        let (count, is_running) = (thread.count, thread.is_running());
+        !(thread
+            .balance
+            .holds(clock::now(), count, is_running, period_ns)
+            && may_hold)
     }
 
     fn retake(

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::balance::Balance;
 use super::census::Census;
 use super::copy::{Copier, Memory, Taught};
 use super::counters::Counters;
@@ -65,6 +66,7 @@ pub struct Thread {
     pub rests_at: Option<RunCount>,
     /// When `count` was last seen to change; 0 if never.
     pub ran_at: u64,
+    pub balance: Balance,
     /// Polled on every tick.
     pub is_hot: bool,
     /// It had a CPU for most of the last period.
@@ -290,6 +292,7 @@ impl Thread {
             count: RunCount::default(),
             rests_at: None,
             ran_at: 0,
+            balance: Balance::default(),
             is_hot: false,
             is_busy: false,
             has_run: false,

@@ -3,6 +3,7 @@
 //! The schedule, the process tree and the sampling of blocked threads are common. A [`Backend`]
 //! follows the job's lifecycle and gets the stacks of running threads.
 
+mod balance;
 mod calls;
 mod census;
 mod channel;
