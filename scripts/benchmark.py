@@ -26,7 +26,7 @@ ROUNDS = int(os.environ.get("ROUNDS", "11"))
 PERF_STACK_BYTES = 60 << 10
 RUN = [SAMPLER, "run", "-q", "-o", "out.folded"]
 ATTACH = [SAMPLER, "attach", "-q", "-o", "out.folded"]
-PERF = ["perf", "record", "-q", "-e", "cpu-clock"]
+PERF = ["perf", "record", "-q", "-o", "perf.data", "-e", "cpu-clock"]
 VARIANTS = {
     "sampler": [],
     "`--suspend always`": ["--suspend", "always"],

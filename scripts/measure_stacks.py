@@ -45,8 +45,20 @@ def ours(command: list[object], engine: str) -> Iterable[Stack]:
 
 
 def perfs(command: list[object]) -> Iterable[Stack]:
-    run("perf", "record", "-q", "-e", "cpu-clock:u", "-F", 500, "--call-graph=dwarf", *command)
-    script = run("perf", "script", "-F", "ip,sym", "--no-inline", "--max-stack", 2000)
+    run(
+        "perf",
+        "record",
+        "-q",
+        "-o",
+        "perf.data",
+        "-e",
+        "cpu-clock:u",
+        "-F",
+        500,
+        "--call-graph=dwarf",
+        *command,
+    )
+    script = run("perf", "script", "-i", "perf.data", "-F", "ip,sym", "--no-inline", "--max-stack", 2000)
     for sample in filter(str.strip, script.split("\n\n")):
         frames = [line.split(None, 1) for line in sample.strip().splitlines()]
         names = [frame[-1] for frame in frames if frame[0] != "f" * 16]

@@ -249,11 +249,16 @@ impl Walker {
         blind: bool,
     ) -> Result<Frame, StackEnd> {
         let place = target.place(&caller).ok_or(StackEnd::BadReturnAddress)?;
-        // Interpreters push return addresses of their own making.
-        if blind && place.code.image.is_none() {
+        // Interpreters push return addresses of their own making, and move sp as they please.
+        let is_generated = place.code.image.is_none();
+        if blind && is_generated {
             return Ok(caller);
         }
         match self.call_site(target, &caller)? {
+            CallSite::NotACall if is_generated => Ok(Frame {
+                sp_is_exact: false,
+                ..caller
+            }),
             CallSite::NotACall => Err(StackEnd::NoUnwindInfo),
             // If the function that was called has a table, it isn't the one being left: the
             // frame pointer was its own, and the step would skip it.
