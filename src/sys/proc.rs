@@ -179,6 +179,12 @@ pub fn has_schedstat() -> bool {
     count.is_ok_and(|count| count.switches > 0)
 }
 
+/// How many threads of the whole machine are running or waiting for a CPU, the caller included.
+pub fn runnable_threads() -> Option<usize> {
+    let text = read_text("/proc/loadavg").ok()?;
+    text.split([' ', '/']).nth(3)?.parse().ok()
+}
+
 /// A number from `/proc/sys/kernel`.
 pub fn kernel_setting(name: &str) -> Option<i64> {
     let text = read_text(&format!("/proc/sys/kernel/{name}")).ok()?;

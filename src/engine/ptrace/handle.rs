@@ -49,6 +49,7 @@ impl Tracer {
                     false => wait::reap(tid),
                 }
                 job.end_process(tid);
+                self.vigil.expect_more();
             }
         }
     }
@@ -119,6 +120,9 @@ impl Tracer {
             _ if is_new => family::adopt(job, tid, stop.sp()),
             Event::Exec => family::note_exec(job, tid),
             _ => {}
+        }
+        if is_new || matches!(event, Event::Spawn | Event::Signal(libc::SIGCHLD)) {
+            self.vigil.expect_more();
         }
         if let Some(call) = transfer {
             check_for_cut(job, &mut stop, event, &call);

@@ -10,6 +10,7 @@ mod lifecycle_tests;
 mod seize;
 mod stop;
 mod timeouts;
+mod vigil;
 
 use std::collections::BTreeSet;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -20,6 +21,7 @@ use nix::sys::signalfd::SignalFd;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::lifecycle::{Limit, State};
+use self::vigil::Vigil;
 use super::calls::{self, Effect};
 use super::job::{Due, Job};
 use super::{Backend, Settings, refusal};
@@ -58,6 +60,7 @@ pub struct Tracer {
     asked: FxHashSet<Pid>,
     /// When there was last a report other than a plain sample's.
     event_at: u64,
+    vigil: Vigil,
     with_children: bool,
     guards: bool,
 }
@@ -77,6 +80,7 @@ impl Tracer {
             scan_at: u64::MAX,
             asked: FxHashSet::default(),
             event_at: 0,
+            vigil: Vigil::new(),
             with_children: settings.with_children,
             guards: settings.guard_calls,
         })
@@ -169,6 +173,9 @@ impl Backend for Tracer {
     }
 
     fn wake_at(&self) -> u64 {
+        if self.vigil.is_kept() {
+            return 0;
+        }
         let deadline = self.deadlines.first().map_or(u64::MAX, |&(time, _)| time);
         deadline.min(self.scan_at)
     }
