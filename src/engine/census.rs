@@ -19,6 +19,8 @@ const LONGEST_CLOCK_GAP: u64 = 15 * MILLISECOND;
 /// A thread still runs a little after its last run time can be read.
 const TIME_TO_DIE: u64 = 200 * MICROSECOND;
 const THREADS_PER_STEP: usize = 16;
+/// A wait for a CPU may be added to a sleep that is so many times as long.
+const NEGLIGIBLE_PART: u64 = 50;
 
 static HAS_SCHEDSTAT: LazyLock<bool> = LazyLock::new(proc::has_schedstat);
 
@@ -38,8 +40,8 @@ pub struct Census {
     clock_at_search: i64,
     /// Hot threads moved too fast to rule out that a cold one had run.
     is_in_doubt: bool,
-    /// When a thread was last seen to have waited long for a CPU.
-    contended_at: u64,
+    /// When a thread was last seen to have waited long for a CPU, and how long.
+    contention: (u64, u64),
 }
 
 /// Shared by all processes.
@@ -82,8 +84,9 @@ impl Census {
         self.known_ns += count.run_ns as i64 - before.run_ns as i64;
         if count != before && before != RunCount::default() {
             thread.ran_at = clock::now();
-            if count.queued_ns > before.queued_ns + MILLISECOND {
-                self.contended_at = thread.ran_at;
+            let queued = count.queued_ns.saturating_sub(before.queued_ns);
+            if queued > MILLISECOND {
+                self.contention = (thread.ran_at, queued);
             }
             self.watch(thread);
         }
@@ -109,11 +112,15 @@ impl Census {
             self.look_for_cold(pid, threads, budgets);
         }
         // A count doesn't change until its thread gets a CPU, which may be long after it woke.
-        let is_contended = now.saturating_sub(self.contended_at) < SECOND;
+        let (contended_at, queued) = self.contention;
+        let is_contended = now.saturating_sub(contended_at) < SECOND;
+        let would_matter = |thread: &Thread| {
+            is_contended && now.saturating_sub(thread.ran_at) / NEGLIGIBLE_PART < queued
+        };
         let mut changed = self.hot.clone();
         changed.retain(|tid| {
             threads.get_mut(tid).is_some_and(|thread| {
-                thread.rests_at != Some(thread.count) || is_contended && has_woken(thread)
+                thread.rests_at != Some(thread.count) || would_matter(thread) && has_woken(thread)
             })
         });
         changed

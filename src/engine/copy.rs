@@ -77,20 +77,20 @@ impl Copier {
         Self {
             scout,
             versions: 0,
-            maps_budget: Budget::new(50, 20 * MILLISECOND),
+            maps_budget: Budget::new(100, 20 * MILLISECOND),
         }
     }
 
     /// Brings the recorder's idea of the mappings up to date. Returns whether that took any time.
     pub fn update_maps(&mut self, memory: &mut Memory, task: Task, channel: &Channel) -> bool {
-        let has_work = memory.version == 0 || memory.is_stale;
+        let mut has_worked = memory.version == 0;
         if memory.version == 0 {
             memory.file = MemoryFile::open(task);
         }
         if memory.regions.is_empty() {
             memory.read_maps(task);
         } else if memory.is_stale {
-            self.maps_budget.spend(|| memory.read_maps(task));
+            has_worked |= self.maps_budget.spend(|| memory.read_maps(task)).is_some();
         }
         if std::mem::take(&mut memory.is_unannounced) {
             self.versions += 1;
@@ -102,7 +102,7 @@ impl Copier {
                 regions: memory.regions.clone(),
             });
         }
-        has_work
+        has_worked
     }
 
     /// For a thread that is waiting to be released: as fast as can be.

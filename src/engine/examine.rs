@@ -21,7 +21,7 @@ const NOT_DUMPABLE: &str = "{} is not dumpable, so its blocked threads can't be 
 /// Gives a thread a snapshot that counts from `tick`.
 pub fn examine(job: &mut Job, backend: &mut dyn Backend, tid: Pid, tick: Tick) {
     for attempt in 1..=ATTEMPTS {
-        if try_examine(job, backend, tid, tick, attempt == ATTEMPTS) != Some(Outcome::Moved) {
+        if try_examine(job, backend, tid, tick, attempt) != Some(Outcome::Moved) {
             break;
         }
     }
@@ -39,7 +39,7 @@ fn try_examine(
     backend: &mut dyn Backend,
     tid: Pid,
     tick: Tick,
-    is_last: bool,
+    attempt: usize,
 ) -> Option<Outcome> {
     let thread = job.thread(tid)?;
     let task = thread.task;
@@ -50,10 +50,10 @@ fn try_examine(
     };
     thread.rests_at = None;
     job.rename(tid, &stat.name);
-    let took_long = prepare(job, tid, &stat)?;
+    let took_long = attempt == 1 && prepare(job, tid, &stat)?;
     if stat.state == b'R' || stat.state == b't' && backend.holds(tid) {
         // The longer ago it was seen running, the likelier a stop lands in a call.
-        if took_long && !is_last {
+        if took_long {
             return Some(Outcome::Moved);
         }
         sample_running(job, backend, tid, tick, &stat);
@@ -86,7 +86,14 @@ fn try_examine(
             return Some(Outcome::Done);
         }
     };
-    sample_blocked(job, backend, tid, since, (entry, stat.state), is_last)
+    sample_blocked(
+        job,
+        backend,
+        tid,
+        since,
+        (entry, stat.state),
+        attempt == ATTEMPTS,
+    )
 }
 
 /// Does what must precede a snapshot, and says whether that took a while.

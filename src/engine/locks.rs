@@ -10,6 +10,7 @@ use crate::sys::proc::{Entry, Task};
 const OWNER_BITS: u32 = 0x3fff_ffff;
 const WAITERS_BIT: u32 = 1 << 31;
 const CONTENDED: u32 = 2;
+const LARGEST_TID: u32 = 1 << 22;
 
 /// One process's lock waits.
 #[derive(Default)]
@@ -67,7 +68,8 @@ fn mutex_address(entry: &Entry) -> Option<u64> {
     };
     let is_mutex = match operation as i32 & 0x7f {
         libc::FUTEX_WAIT | libc::FUTEX_WAIT_BITSET => {
-            expected as u32 == CONTENDED || expected as u32 & WAITERS_BIT != 0
+            let word = expected as u32;
+            word == CONTENDED || word & WAITERS_BIT != 0 && word & OWNER_BITS <= LARGEST_TID
         }
         libc::FUTEX_LOCK_PI | libc::FUTEX_LOCK_PI2 => true,
         _ => false,
