@@ -18,12 +18,13 @@ use crate::capture;
 use crate::naming::Named;
 use crate::profile::{Input, Profile, read_folded};
 use crate::symbolize::Symbolizer;
-use crate::sys::files;
+use crate::sys::{files, inbox};
 
 /// Enough of a file to tell a capture from folded stacks.
 const START_LENGTH: u64 = 16;
 
 pub fn report(arguments: Report) -> Result<()> {
+    inbox::before_being_ended(output::remove_unfinished_file)?;
     let Report {
         inputs: paths,
         output,
@@ -62,6 +63,7 @@ pub fn report(arguments: Report) -> Result<()> {
 }
 
 pub fn diff(arguments: Diff) -> Result<()> {
+    inbox::before_being_ended(output::remove_unfinished_file)?;
     let Diff {
         before,
         after,
@@ -145,11 +147,7 @@ impl Loader {
         if !quiet {
             terminal::allow_progress();
         }
-        // Without a handler only a temporary file is left behind.
-        let _ = ctrlc::set_handler(|| {
-            output::remove_unfinished_file();
-            crate::sys::signals::die_by(libc::SIGINT);
-        });
+
         Self {
             symbolizer,
             summary: Summary::default(),

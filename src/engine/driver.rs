@@ -286,11 +286,8 @@ impl Driver {
         }: Retake,
     ) {
         let job = &mut self.job;
-        let Some(process) = job
-            .pids
-            .get(&tid)
-            .and_then(|pid| job.processes.get_mut(pid))
-        else {
+        let Settings { once, kind, .. } = job.settings;
+        let Some(process) = job.process_of(tid) else {
             return;
         };
         let Some(thread) = process.threads.get_mut(&tid) else {
@@ -305,9 +302,9 @@ impl Driver {
             return;
         }
         process.census.recount(thread);
-        let is_as_it_was = thread.rests_at == Some(thread.count) || job.settings.once;
+        let is_as_it_was = thread.rests_at == Some(thread.count) || once;
         // For a running thread, any moment of the period is as good as another.
-        let can_stop = thread.is_running() && job.settings.kind == Kind::Ptrace;
+        let can_stop = thread.is_running() && kind == Kind::Ptrace;
         if (is_as_it_was || can_stop) && thread.retakes < MOST_RETAKES {
             thread.retakes += 1;
             process.census.watch(thread);

@@ -114,11 +114,7 @@ fn prepare(job: &mut Job, tid: Pid, stat: &Stat) -> Option<bool> {
 
 fn sample_running(job: &mut Job, backend: &mut dyn Backend, tid: Pid, tick: Tick, stat: &Stat) {
     let is_spared = job.settings.only_blocked || is_excluded(job, &stat.name);
-    let Some(process) = job
-        .pids
-        .get(&tid)
-        .and_then(|pid| job.processes.get_mut(pid))
-    else {
+    let Some(process) = job.process_of(tid) else {
         return;
     };
     let Some(thread) = process.threads.get_mut(&tid) else {

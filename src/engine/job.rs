@@ -119,9 +119,12 @@ impl Job {
         clock::now().saturating_sub(self.schedule.start)
     }
 
+    pub fn process_of(&mut self, tid: Pid) -> Option<&mut Process> {
+        self.processes.get_mut(self.pids.get(&tid)?)
+    }
+
     pub fn thread(&mut self, tid: Pid) -> Option<&mut Thread> {
-        let process = self.processes.get_mut(self.pids.get(&tid)?)?;
-        process.threads.get_mut(&tid)
+        self.process_of(tid)?.threads.get_mut(&tid)
     }
 
     /// Adds a process with no threads yet. If its pid is known, this is an exec.

@@ -10,6 +10,7 @@ use std::sync::{Arc, mpsc};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::signal::{SigSet, Signal};
 
+use super::signals;
 use crate::model::Pid;
 
 /// Further signals stay pending in the kernel.
@@ -52,6 +53,23 @@ impl Inbox {
         let _ = self.filled.read();
         self.received.try_recv().ok()
     }
+}
+
+/// Has SIGINT, SIGTERM and SIGHUP end the process only after `tidy`. Must be called before there
+/// are other threads.
+pub fn before_being_ended(tidy: fn()) -> io::Result<()> {
+    let enders = [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP].into_iter();
+    let enders: SigSet = enders
+        .filter(|&it| !signals::given().ignored.contains(it))
+        .collect();
+    enders.thread_block()?;
+    let end = move || {
+        if let Ok(signal) = enders.wait() {
+            tidy();
+            signals::die_by(signal as i32);
+        }
+    };
+    std::thread::Builder::new().spawn(end).map(drop)
 }
 
 fn wait_for(signals: &SigSet) -> Option<Received> {

@@ -6,7 +6,7 @@ use super::event::Event;
 use super::lifecycle::{Edit, Facts};
 use super::stop::Stop;
 use super::{Tracer, cuts, family};
-use crate::arch::{CALL_INSTRUCTION, Call, SP};
+use crate::arch::{CALL_INSTRUCTION, SP};
 use crate::engine::copy::LARGEST_PLAIN_COPY;
 use crate::engine::job::{Due, Job};
 use crate::engine::targets;
@@ -97,7 +97,10 @@ impl Tracer {
             Event::Call => was_interrupted && !is_entry,
             _ => matches!(event, Event::Trap | Event::Signal(_)) && !is_new,
         };
-        let transfer = may_cut.then(|| stop.finished_transfer()).flatten();
+        // Once released, a thread that is upset by a cut may close the file or exit.
+        let is_cut = may_cut
+            && (stop.finished_transfer()).is_some_and(|call| cuts::was_cut(stop.task, &call))
+            && !matches!(event, Event::Signal(signal) if stop.has_handler(signal));
         // The thread may take this CPU as soon as it is released.
         let released_at = clock::now();
         stop.carry_out(actions);
@@ -124,8 +127,8 @@ impl Tracer {
         if is_new || matches!(event, Event::Spawn | Event::Signal(libc::SIGCHLD)) {
             self.vigil.expect_more();
         }
-        if let Some(call) = transfer {
-            check_for_cut(job, &mut stop, event, &call);
+        if is_cut {
+            note_cut(job, pid);
         }
         if job.command == Some(pid) {
             tell_of_command(job, event);
@@ -195,16 +198,14 @@ impl Taken {
     }
 }
 
-fn check_for_cut(job: &mut Job, stop: &mut Stop, event: Event, call: &Call) {
-    if cuts::was_cut(stop.task, call) && !matches!(event, Event::Signal(s) if stop.has_handler(s)) {
-        job.costs.cut_transfers += 1;
-        let text = if job.settings.guard_calls {
-            CUT_THOUGH_GUARDED
-        } else {
-            CUT
-        };
-        job.warn("cut", stop.task.pid, text);
-    }
+fn note_cut(job: &mut Job, pid: Pid) {
+    job.costs.cut_transfers += 1;
+    let text = if job.settings.guard_calls {
+        CUT_THOUGH_GUARDED
+    } else {
+        CUT
+    };
+    job.warn("cut", pid, text);
 }
 
 /// The main thread passes signals on to the command, and stops when it does.
