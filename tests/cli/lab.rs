@@ -186,6 +186,13 @@ impl Lab {
         self.stacks("out.folded")
     }
 
+    /// The share of the last recording in which the sampler had no CPU to look with.
+    pub fn missed_share(&self) -> f64 {
+        let stats = self.json("stats.json");
+        let [missed, ticks] = ["missed_ticks", "ticks"].map(|key| stats[key].as_f64().unwrap());
+        missed / (missed + ticks)
+    }
+
     pub fn stacks(&self, name: &str) -> Stacks {
         Stacks::parse(&self.read(name))
     }

@@ -18,7 +18,7 @@ fn both_engines_find_the_known_shares() {
                 &format!("{program} 2"),
             );
             assert!(
-                stacks.share_error(&done.stdout) < 0.08,
+                stacks.share_error(&done.stdout) < 0.08 + lab.missed_share(),
                 "{engine}: {stacks:?}"
             );
         }

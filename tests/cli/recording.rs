@@ -65,7 +65,8 @@ fn shares_are_true_however_the_threads_are_sampled() {
             "{options}: {stacks:?}"
         );
         assert!(
-            options == "--unwind fp" || stacks.share_error(&done.stdout) < 0.08,
+            options == "--unwind fp"
+                || stacks.share_error(&done.stdout) < 0.08 + lab.missed_share(),
             "{options}: {stacks:?}"
         );
         assert!(stacks.count(&["main"]) > 900, "{options}: {stacks:?}");

@@ -27,7 +27,9 @@ impl Terminal {
         };
         let pty = openpty(&size, None).unwrap();
         let side = || pty.slave.try_clone().unwrap();
-        let mut shell = lab.command(&["setsid", "--ctty", "bash", "--norc", "--noediting", "-i"]);
+        // Tests that were started in the background have SIGINT ignored.
+        let line = "env --default-signal setsid --ctty bash --norc --noediting -i";
+        let mut shell = lab.command(&Vec::from_iter(line.split(' ')));
         shell
             .env("TERM", "xterm")
             .env("PS1", "$ ")
