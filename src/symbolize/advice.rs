@@ -2,11 +2,12 @@
 
 use rustc_hash::FxHashMap;
 
-use crate::model::record::{Module, ModuleKind};
-use crate::model::recording::Recording;
+use crate::model::record::{Module, ModuleKind, State};
+use crate::model::recording::{Recording, Span};
 
 /// Less of the time than this is not worth a warning.
 const NOTABLE_PERCENT: u64 = 10;
+const FEWEST_PERIODS: u64 = 5;
 const MOST_LINES: usize = 3;
 
 const NODE: &str = "run node with --perf-basic-prof --interpreted-frames-native-stack";
@@ -18,30 +19,53 @@ const OTHER_RUNTIME: &str = "have the runtime write /tmp/perf-PID.map";
 
 /// One line for each module that lacks names for a large share of the samples.
 pub fn advice(recording: &Recording) -> Vec<String> {
-    let total: u64 = recording.spans.iter().map(|s| u64::from(s.periods)).sum();
-    let mut by_cause = FxHashMap::<_, u64>::default();
-    for (module, periods) in nameless_periods(recording) {
-        *by_cause.entry(cause(recording, module)).or_default() += periods;
-    }
-    let mut shares: Vec<_> = (by_cause.into_iter())
-        .map(|(cause, periods)| ((periods * 100 / total.max(1)).min(100), cause))
-        .filter(|&(percent, _)| percent >= NOTABLE_PERCENT)
+    // Threads that only wait would otherwise hide that the work has no names.
+    let is_running =
+        |span: &&Span| recording.activities[span.activity as usize].state() == State::Running;
+    let running = notable_shares(recording, recording.spans.iter().filter(is_running));
+    let all = notable_shares(recording, recording.spans.iter());
+    let mut shares: FxHashMap<_, _> = running
+        .map(|(cause, it)| (cause, (it, "running ")))
+        .collect();
+    shares.extend(all.map(|(cause, it)| (cause, (it, ""))));
+    let mut shares: Vec<_> = shares
+        .into_iter()
+        .map(|(cause, share)| (share, cause))
         .collect();
     shares.sort_unstable_by(|a, b| b.cmp(a));
     let lines = shares.into_iter().take(MOST_LINES);
     lines
-        .map(|(percent, (place, remedy))| {
-            format!("{percent}% of samples have functions with no name in {place}; {remedy}")
+        .map(|((percent, kind), (place, remedy))| {
+            format!("{percent}% of {kind}samples have functions with no name in {place}; {remedy}")
         })
         .collect()
 }
 
-/// For each module, the time of the stacks in which it lacks a name that matters.
-fn nameless_periods(recording: &Recording) -> impl Iterator<Item = (&Module, u64)> {
+/// Each cause, with its percentage of these spans.
+fn notable_shares<'a>(
+    recording: &Recording,
+    spans: impl Iterator<Item = &'a Span>,
+) -> impl Iterator<Item = ((String, &'static str), u64)> {
     let mut by_stack = FxHashMap::<u32, u64>::default();
-    for span in &recording.spans {
+    for span in spans {
         *by_stack.entry(span.node).or_default() += u64::from(span.periods);
     }
+    let total: u64 = by_stack.values().sum();
+    let mut by_cause = FxHashMap::<_, u64>::default();
+    for (module, periods) in nameless_periods(recording, by_stack) {
+        *by_cause.entry(cause(recording, module)).or_default() += periods;
+    }
+    (by_cause.into_iter())
+        .filter(|&(_, periods)| periods >= FEWEST_PERIODS)
+        .map(move |(cause, periods)| (cause, (periods * 100 / total).min(100)))
+        .filter(|&(_, percent)| percent >= NOTABLE_PERCENT)
+}
+
+/// For each module, the time of the stacks in which it lacks a name that matters.
+fn nameless_periods(
+    recording: &Recording,
+    by_stack: FxHashMap<u32, u64>,
+) -> impl Iterator<Item = (&Module, u64)> {
     let mut periods = vec![0; recording.modules.len()];
     let mut counted_for = vec![0; recording.modules.len()];
     for (stack, weight) in by_stack {

@@ -1,11 +1,15 @@
 //! The summary's advice on missing names.
 
 use super::*;
-use crate::model::record::{Mapping, Process, StackEnd};
+use crate::model::record::{Activity, Mapping, Process, StackEnd, State};
 use crate::model::recording::Span;
 
 /// Advice on a process that spends `periods` of 100 at a nameless address of `module`.
 fn advice_on(process: &str, kind: ModuleKind, path: &str, periods: u32) -> Vec<String> {
+    crate::symbolize::advice(&recording_of(process, kind, path, periods))
+}
+
+fn recording_of(process: &str, kind: ModuleKind, path: &str, periods: u32) -> Recording {
     let module = Module {
         kind: kind.into(),
         path: path.into(),
@@ -31,11 +35,29 @@ fn advice_on(process: &str, kind: ModuleKind, path: &str, periods: u32) -> Vec<S
         start: 0,
         periods,
         node,
-        activity: 1,
+        activity: 0,
         end: StackEnd::Root,
     });
     recording.spans.extend(spans);
-    crate::symbolize::advice(&recording)
+    recording
+}
+
+#[test]
+fn waiting_threads_do_not_hide_that_the_work_has_no_names() {
+    let mut recording = recording_of("node", ModuleKind::Jit, "[jit]", 40);
+    let activity = recording.activities.len() as u32;
+    let state = State::Blocked.into();
+    recording.activities.push(Activity {
+        state,
+        ..Activity::default()
+    });
+    recording.spans.push(Span {
+        periods: 700,
+        activity,
+        ..recording.spans[1]
+    });
+    let lines = crate::symbolize::advice(&recording).join("\n");
+    assert!(lines.starts_with("40% of running samples"), "{lines}");
 }
 
 #[test]
