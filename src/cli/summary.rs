@@ -189,12 +189,17 @@ impl Summary {
         }
         let lost = sum(self.rings.iter().map(|ring| ring.lost_records));
         let throttles = sum(self.rings.iter().map(|ring| ring.throttles));
+        let has_remedy = self.warnings.iter().any(|it| it.contains("--guard-calls"));
         let losses = [
             (
                 self.cut_transfers,
-                "stops cut ",
+                "tracing cut ",
                 "system call",
-                " short; --guard-calls prevents that",
+                if has_remedy {
+                    " short"
+                } else {
+                    " short; use --guard-calls or --engine perf"
+                },
             ),
             (
                 self.dropped_stacks,
@@ -285,7 +290,9 @@ impl Summary {
 
 fn remedy(reason: &str, is_perf: bool) -> &'static str {
     let is = |end: StackEnd| end.error() == Some(reason);
-    if is(StackEnd::Dropped) || is(StackEnd::NotSampled) {
+    if is_perf && is(StackEnd::NotSampled) {
+        "perf gives no sample until a thread has run for a period; raise --rate, or use the ptrace engine"
+    } else if is(StackEnd::Dropped) || is(StackEnd::NotSampled) {
         "lower --rate"
     } else if is_perf && (is(StackEnd::StackNotCopied) || is(StackEnd::UnknownRegister)) {
         "the ptrace engine can get the rest"

@@ -38,6 +38,8 @@ pub enum Timeout {
     Sending,
     /// `SO_SNDTIMEO`, with results that depend on the kind of socket.
     Connecting,
+    /// `SO_RCVTIMEO` of the first argument if that is a socket, or else `SO_SNDTIMEO` of the third.
+    Splicing,
     /// In `io_uring_enter`'s extended argument.
     Uring,
 }
@@ -92,7 +94,7 @@ const TABLE: &[(&str, Effect, Cut, Subject)] = &[
     ("sendmsg",                         SENDS,                        WriteMessage,   FD),
     ("sendmmsg pwritev2 sendfile",      SENDS,                        Unseen,         FD),
     ("connect",                         Fails(Connecting, AGAIN),     Whole,          FD),
-    ("splice",                          RECEIVES,                     Unseen,         FD),
+    ("splice",                          Fails(Splicing, AGAIN),       Unseen,         FD),
     ("tee vmsplice copy_file_range",    Resumes,                      Unseen,         FD),
     ("getrandom",                       Resumes,                      Random,         Nothing),
     ("epoll_wait epoll_pwait",          Fails(Milliseconds(3), 0),    Whole,          FD),

@@ -7,7 +7,7 @@ use crate::model::observation::{self, Observation, Region, Scout, Scouted, Stack
 use crate::model::record::StackEnd;
 use crate::model::registers::Registers;
 use crate::sys::budget::Budget;
-use crate::sys::clock::MILLISECOND;
+use crate::sys::clock::{self, MILLISECOND, SECOND};
 use crate::sys::maps;
 use crate::sys::memory::{MemoryFile, Remote};
 use crate::sys::proc::{Entry, Task};
@@ -32,6 +32,8 @@ pub struct Memory {
     pub is_stale: bool,
     /// Its stacks can lead outside the stretch from sp to the top.
     pub needs_walks: bool,
+    /// Until then, its mappings are expected to be replaced at any moment.
+    unloads_until: u64,
     version: u64,
     file: Option<MemoryFile>,
 }
@@ -63,10 +65,24 @@ impl Memory {
         (self.regions.get(at)).is_some_and(|region| region.range.contains(&pc))
     }
 
+    /// Only mappings that are read while a thread stands still can then be trusted for it.
+    pub fn is_unloading_code(&self) -> bool {
+        self.unloads_until != 0 && clock::now() < self.unloads_until
+    }
+
     fn read_maps(&mut self, task: Task) {
         self.is_stale = false;
         let regions = maps::executable(task).unwrap_or_default();
         if !regions.is_empty() && regions != self.regions {
+            let is_gone = |old: &Region| {
+                old.inode != 0
+                    && !regions
+                        .iter()
+                        .any(|new| (new.inode, new.range.start) == (old.inode, old.range.start))
+            };
+            if self.regions.iter().any(is_gone) {
+                self.unloads_until = clock::now() + SECOND;
+            }
             (self.regions, self.is_unannounced) = (regions, true);
         }
     }
@@ -87,7 +103,7 @@ impl Copier {
         if memory.version == 0 {
             memory.file = MemoryFile::open(task);
         }
-        if memory.regions.is_empty() {
+        if memory.regions.is_empty() || memory.is_stale && memory.is_unloading_code() {
             memory.read_maps(task);
         } else if memory.is_stale {
             has_worked |= self.maps_budget.spend(|| memory.read_maps(task)).is_some();

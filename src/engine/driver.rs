@@ -211,11 +211,12 @@ impl Driver {
     }
 
     fn tick(&mut self, now: u64) {
+        // Births and deaths so far count for this tick.
+        self.backend.pump(&mut self.job);
         let (tick, missed) = self.job.schedule.fire(now);
         self.close_intervals(tick);
         self.job.costs.ticks += 1;
         self.job.costs.missed_ticks += u64::from(missed);
-        self.backend.pump(&mut self.job);
         let pids: Vec<Pid> = self.job.processes.keys().copied().collect();
         for pid in pids {
             self.sample_process(pid, tick);

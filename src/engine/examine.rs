@@ -45,6 +45,7 @@ fn try_examine(
     let task = thread.task;
     let stat = task.stat(&mut thread.stat).ok();
     let Some(stat) = stat.filter(|stat| !matches!(stat.state, b'Z' | b'X')) else {
+        backend.settle(job, tid);
         job.end_thread(tid);
         return None;
     };

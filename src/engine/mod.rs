@@ -104,7 +104,7 @@ trait Backend {
 
     /// Arranges for a better snapshot of a blocked thread, if that does it no harm.
     fn stop_blocked(&mut self, _job: &mut Job, _tid: Pid, _due: Due) {}
-    /// A thread that is owed a snapshot has blocked.
+    /// A thread that is owed a snapshot has blocked or ended.
     fn settle(&mut self, _job: &mut Job, _tid: Pid) {}
     /// Whether a thread that `/proc` shows in a tracing stop is waiting for this backend.
     fn holds(&self, _tid: Pid) -> bool {

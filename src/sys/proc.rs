@@ -42,6 +42,7 @@ pub struct Stat {
     pub state: u8,
     pub parent: Pid,
     pub is_kernel_thread: bool,
+    pub is_exiting: bool,
     pub faults: u64,
     pub user_ticks: u64,
     pub system_ticks: u64,
@@ -212,6 +213,7 @@ fn malformed() -> io::Error {
 }
 
 fn parse_stat(bytes: &[u8]) -> Option<Stat> {
+    const EXITING: u64 = 0x4;
     const KERNEL_THREAD: u64 = 0x0020_0000;
     let open = bytes.iter().position(|&byte| byte == b'(')?;
     let close = bytes.iter().rposition(|&byte| byte == b')')?;
@@ -227,6 +229,7 @@ fn parse_stat(bytes: &[u8]) -> Option<Stat> {
         state: *fields[0].as_bytes().first()?,
         parent: number(4)? as Pid,
         is_kernel_thread: number(9)? & KERNEL_THREAD != 0,
+        is_exiting: number(9)? & EXITING != 0,
         faults: number(10)?.wrapping_add(number(12)?),
         user_ticks: number(14)?,
         system_ticks: number(15)?,

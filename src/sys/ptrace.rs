@@ -42,6 +42,13 @@ pub fn former_tid(tid: Pid) -> Result<Pid> {
     Ok(ptrace::getevent(nix::unistd::Pid::from_raw(tid))? as Pid)
 }
 
+/// At a signal's stop: its `si_code`, and the sender if a process sent it.
+pub fn signal_origin(tid: Pid) -> Result<(i32, Pid)> {
+    let info = ptrace::getsiginfo(nix::unistd::Pid::from_raw(tid))?;
+    // SAFETY: the pid is an integer whichever member of the union was filled in.
+    Ok((info.si_code, unsafe { info.si_pid() }))
+}
+
 pub fn release(tid: Pid, release: Release) -> Result<()> {
     let (request, signal) = match release {
         Release::Continue(signal) => (libc::PTRACE_CONT, signal),

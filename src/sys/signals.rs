@@ -55,6 +55,13 @@ pub fn set_ignored(signal: Signal, ignored: bool) {
     let _ = unsafe { signal::signal(signal, handler) };
 }
 
+pub fn ignore_real_time() {
+    for signal in libc::SIGRTMIN()..=libc::SIGRTMAX() {
+        // SAFETY: this disposition runs no code.
+        unsafe { libc::signal(signal, libc::SIG_IGN) };
+    }
+}
+
 /// Blocks signals in this thread and those it starts, and returns a descriptor that reads them.
 pub fn divert(signals: &SigSet) -> io::Result<SignalFd> {
     signals.thread_block()?;

@@ -29,6 +29,23 @@ impl Socket {
         Ok(whole.saturating_add(time.tv_usec() as u64 * MICROSECOND))
     }
 
+    /// The fewest bytes that a read waits for.
+    pub fn low_water_mark(&self) -> nix::Result<i32> {
+        let (mut value, mut size) = (0i32, size_of::<i32>() as libc::socklen_t);
+        let (fd, place) = (self.0.as_raw_fd(), (&raw mut value).cast());
+        // SAFETY: the kernel writes at most `size` bytes to `value`.
+        let result = unsafe {
+            libc::getsockopt(
+                fd,
+                libc::SOL_SOCKET,
+                libc::SO_RCVLOWAT,
+                place,
+                &raw mut size,
+            )
+        };
+        Errno::result(result).map(|_| value)
+    }
+
     pub fn is_unix(&self) -> bool {
         let address = getsockname::<SockaddrStorage>(self.0.as_raw_fd());
         address.is_ok_and(|address| address.family() == Some(AddressFamily::Unix))

@@ -6,7 +6,7 @@ use super::rule::{Cfa, Rule, Saved};
 use super::site::{Place, Plan};
 use super::{CallSite, ReadCode};
 use crate::arch::{FP, RETURN_ADDRESS, SP};
-use crate::model::observation::Memory;
+
 use crate::model::registers::Registers;
 
 const SVC: u32 = 0xd400_0001;
@@ -120,7 +120,7 @@ pub(super) fn sp_after_blind_step(rule: &Rule, frame: &Registers) -> Option<u64>
 }
 
 /// Tables here describe `clone` to its end.
-pub(super) fn is_new_thread(_: &Registers, _: bool, _: &mut dyn Memory) -> bool {
+pub(super) fn is_new_thread(_: &Registers, _: bool, _: &mut ReadCode) -> bool {
     false
 }
 

@@ -11,12 +11,14 @@ use super::space::{AddressSpace, CodeRange, Image, Tables};
 use super::{CallSite, ReadCode, machine};
 use crate::model::observation::Memory;
 use crate::model::record::StackEnd;
+use crate::model::registers::Registers;
 
 const MOST_SITES: usize = 1 << 15;
 /// Generated code gets overwritten, so what was read from it is kept for only so many walks.
 const WALKS_PER_GENERATION: u32 = 100;
 /// How far the hand-written code at an ELF entry point may reach.
 const ENTRY_CODE: u64 = 256;
+const FIRST_CALL: u64 = 32;
 
 /// A frame's place in the code.
 #[derive(Clone, Copy)]
@@ -80,6 +82,16 @@ impl Sites {
         if self.in_files.len() > MOST_SITES {
             self.in_files.clear();
         }
+    }
+
+    pub fn is_new_thread(
+        &self,
+        place: Place,
+        registers: &Registers,
+        memory: &mut dyn Memory,
+    ) -> bool {
+        let read = &mut code_reader(place, self.is_hurried, memory);
+        machine::is_new_thread(registers, place.is_return, read)
     }
 
     /// Fails with `NotSampled` if a table is missing and there is no time to load it.
@@ -170,6 +182,15 @@ fn plan_in_file(
         let plt_start = plt.map(|section| section.address.wrapping_add(place.code.bias));
         return match machine::plan_without_table(place, plt_start, read) {
             Plan::Guess(None) if in_entry_code && entry != 0 => (Plan::Root, None),
+            // Its call never returns, and what follows that is another function.
+            Plan::Guess(_)
+                if in_entry_code
+                    && entry != 0
+                    && place.is_return
+                    && address - entry < FIRST_CALL =>
+            {
+                (Plan::Root, None)
+            }
             plan => (plan, None),
         };
     };

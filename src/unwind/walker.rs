@@ -4,13 +4,15 @@ use super::rule::{Rule, Saved};
 use super::site::{Place, Plan, Site, Sites};
 use super::space::AddressSpace;
 use super::{CallSite, Method, machine};
-use crate::arch::{FP, SP};
+use crate::arch::{FP, SP, code_address};
 use crate::model::observation::Memory;
 use crate::model::record::StackEnd;
 use crate::model::registers::Registers;
 
 /// A stack may change to other memory so often: for signals, coroutines, grown segments.
 const MOST_HOPS: usize = 256;
+/// Of the function that a root calls.
+const LARGEST_FIRST_FRAME: u64 = 128;
 /// No function without a table is believed to have a larger frame.
 const LARGEST_GUESSED_FRAME: u64 = 1 << 20;
 
@@ -180,7 +182,15 @@ impl Walker {
             Plan::Broken => Err(StackEnd::BadUnwindInfo),
             _ if self.method == Method::Tables => Err(StackEnd::NoUnwindInfo),
             Plan::SwitchesStacks => self.follow_frame_pointer(target, frame),
-            Plan::Guess(rule) => self.guess(target, frame, rule.as_ref()),
+            Plan::Guess(_)
+                if self
+                    .sites
+                    .is_new_thread(place, &frame.registers, target.memory) =>
+            {
+                Err(StackEnd::Root)
+            }
+            Plan::Guess(rule) => (self.guess(target, frame, rule.as_ref()))
+                .or_else(|end| self.find_root_above(target, frame)?.ok_or(end)),
         }
     }
 
@@ -215,9 +225,6 @@ impl Walker {
         frame: &Frame,
         from_code: Option<&Rule>,
     ) -> Result<Frame, StackEnd> {
-        if machine::is_new_thread(&frame.registers, frame.is_return, target.memory) {
-            return Err(StackEnd::Root);
-        }
         let mut attempts = [from_code.map(Some), Some(None)];
         if !frame.sp_is_exact {
             attempts.reverse();
@@ -240,6 +247,40 @@ impl Walker {
             }
         }
         Err(end)
+    }
+
+    /// The code that starts a thread never returns, so nothing ahead shows its frame. If the first
+    /// return address above it is a root's, no frame can lie between.
+    fn find_root_above(
+        &mut self,
+        target: &mut Target,
+        frame: &Frame,
+    ) -> Result<Option<Frame>, StackEnd> {
+        let Some(sp) = frame.registers.get(SP).filter(|_| frame.is_return) else {
+            return Ok(None);
+        };
+        for slot in (sp..sp.saturating_add(LARGEST_FIRST_FRAME)).step_by(8) {
+            let Ok(word) = target.memory.word(slot) else {
+                break;
+            };
+            let mut caller = Frame {
+                registers: Registers::at(code_address(word)),
+                ..*frame
+            };
+            caller.registers.set(SP, Some(slot.wrapping_add(8)));
+            let Some(place) = target.place(&caller) else {
+                continue;
+            };
+            let site = self.sites.get(target.space, place, target.memory)?;
+            let is_call = !matches!(
+                self.sites.call(&site, place, target.memory),
+                CallSite::NotACall
+            );
+            if is_call || place.code.image.is_none() {
+                return Ok((site.plan == Plan::Root).then_some(caller));
+            }
+        }
+        Ok(None)
     }
 
     fn verify(

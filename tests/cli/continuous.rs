@@ -104,7 +104,7 @@ fn keep_deletes_only_what_this_run_wrote() {
     let target = start_crowd(&lab);
     let others = ["p-19990101T000000Z.sampler", "p.folded", "p.sampler"];
     others.iter().for_each(|name| lab.write(name, "not ours"));
-    let mut sampler = start_attach(&lab, &target, "--every 100ms --keep 3 -o p.folded -q");
+    let mut sampler = start_attach(&lab, &target, "--every 100ms --keep 20 -o p.folded -q");
     wait_until("an interval is written", || {
         !series(&lab, ".folded").is_empty()
     });
@@ -120,7 +120,7 @@ fn keep_deletes_only_what_this_run_wrote() {
     assert!(sampler.wait().success(), "{}", lab.read("stderr"));
     assert_eq!(
         [".sampler", ".folded"].map(|it| series(&lab, it).len()),
-        [3, 4]
+        [20, 21]
     );
     for name in others.into_iter().chain([replaced.as_str()]) {
         assert_eq!(lab.read(name), "not ours");

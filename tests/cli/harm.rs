@@ -60,6 +60,35 @@ fn guarded_transfers_are_never_cut() {
 }
 
 #[test]
+fn a_read_that_gathers_bytes_is_left_alone() {
+    for options in ["", "--suspend always"] {
+        assert_undisturbed(&["gathering_reads"], NO_FP, options);
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn the_first_process_of_a_container_can_crash_and_cannot_stop_itself() {
+    let lab = Lab::new();
+    lab.write("crash.c", "int main(void) { return *(volatile int *)0; }");
+    lab.shell("cc crash.c -o crash").ok();
+    let run = "$SAMPLER run -- unshare --pid --fork --kill-child";
+    let done = lab.shell(&format!(
+        "ulimit -c 0; {run} ./crash; echo $?; {run} sh -c 'kill -STOP 1; echo on'"
+    ));
+    assert_eq!(done.stdout, "139\non\n", "{}", done.stderr);
+}
+
+#[test]
+fn a_command_may_signal_its_own_group() {
+    let lab = Lab::new();
+    let script = "trap : ALRM RTMIN; kill -ALRM 0; kill -RTMIN 0; exit 7";
+    lab.run(&["sampler", "run", "--", "bash", "-c", script])
+        .exits(7)
+        .says("Wrote");
+}
+
+#[test]
 fn a_transfer_that_was_cut_is_reported() {
     let lab = Lab::new();
     let done = lab.sampler(&format!(

@@ -131,3 +131,14 @@ fn an_input_is_never_written_over() {
     }
     assert_eq!(reported(&lab, "in.folded v1.sampler").total(), TOTAL + 1);
 }
+
+#[test]
+fn a_capture_survives_a_command_that_cleans_its_folder() {
+    let lab = Lab::new();
+    let clean = "until rm out/p.sampler; do sleep 0.01; done; rmdir out; mkdir out";
+    lab.shell(&format!(
+        "mkdir out; $SAMPLER run -o out/p.svg -- sh -c '{clean}'"
+    ))
+    .ok();
+    lab.sampler("report out/p.sampler").ok();
+}

@@ -45,6 +45,19 @@ fn no_thread_is_stopped_and_each_adds_up_to_its_life() {
 
 #[test]
 #[ignore = "needs perf_event"]
+fn a_program_that_perf_may_not_sample_is_counted_and_explained() {
+    let lab = Lab::new();
+    lab.shell("install -m 111 /bin/sleep unreadable").ok();
+    let sampler = unprivileged_sampler(&lab);
+    let done = lab.shell(&format!(
+        "{sampler} run --engine perf -o out.folded -- ./unreadable 2"
+    ));
+    done.ok().says("perf can't sample it");
+    assert!(lab.stacks("out.folded").total() > 100);
+}
+
+#[test]
+#[ignore = "needs perf_event"]
 fn time_in_the_kernel_is_counted_without_privileges() {
     let lab = Lab::new();
     let command = "timeout 1 dd if=/dev/urandom of=/dev/null bs=8M";

@@ -107,19 +107,41 @@ fn a_smashed_or_looping_stack_is_marked() {
 #[test]
 fn a_library_in_anothers_place_gets_its_own_names() {
     let lab = Lab::new();
-    for name in ["first", "second"] {
-        let library = lab.build(
-            "stacks/plugins",
-            &["-shared", "-fPIC", &format!("-DPLUGIN={name}")],
-        );
-        fs::rename(lab.path(&library), lab.path(name)).unwrap();
+    for (seconds, turns) in [("-DSECONDS=0.5", 1), ("-DSECONDS=0.001", 400)] {
+        for name in ["first", "second"] {
+            let flags = ["-shared", "-fPIC", seconds, &format!("-DPLUGIN={name}")];
+            fs::rename(
+                lab.path(&lab.build("stacks/plugins", &flags)),
+                lab.path(name),
+            )
+            .unwrap();
+        }
+        let command = lab.build("stacks/plugins", &[]) + &" ./first ./second".repeat(turns);
+        let (stacks, _) = lab.record("-r 1000", &command);
+        assert_reached_by(&stacks, &["main", "odd_turn", "entry", "first"]);
+        assert_reached_by(&stacks, &["main", "even_turn", "entry", "second"]);
     }
-    let (stacks, _) = lab.record(
-        "",
-        &format!("{} ./first ./second", lab.build("stacks/plugins", &[])),
-    );
-    assert_reached_by(&stacks, &["main", "entry", "first"]);
-    assert_reached_by(&stacks, &["main", "entry", "second"]);
+}
+
+#[test]
+#[ignore = "needs musl-gcc"]
+fn stacks_reach_their_roots_through_musl_which_has_no_tables() {
+    let lab = Lab::new();
+    let source = fixture("workloads/stacks/convoy.c");
+    for linking in ["-static", "-pie"] {
+        lab.run(&[
+            "musl-gcc",
+            "-O2",
+            linking,
+            source.to_str().unwrap(),
+            "-o",
+            "convoy",
+        ])
+        .ok();
+        let (stacks, _) = lab.record("", "./convoy");
+        assert_reached_by(&stacks, &["_start", "main", "flush_journal"]);
+        assert_reached_by(&stacks, &["worker", "append_entry"]);
+    }
 }
 
 #[test]

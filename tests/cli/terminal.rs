@@ -124,7 +124,7 @@ fn ctrl_c_reaches_a_command_that_makes_its_own_group() {
     let lab = Lab::new();
     let mut terminal = Terminal::open(&lab);
     terminal.enter(
-        "$SAMPLER run -- timeout 500 sh -c 'echo $((6 * 7))!; sleep 400'\n",
+        "$SAMPLER run -- timeout 500 sh -c 'echo $((6 * 7))!; exec sleep 400'\n",
         "42!",
     );
     terminal.enter("\x03", "Wrote flamegraph");

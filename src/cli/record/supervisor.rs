@@ -45,8 +45,11 @@ pub fn divert_signals(is_attach: bool) -> Result<Inbox> {
     let is_heeded = |&signal: &Signal| {
         !signals::given().ignored.contains(signal) || is_attach && signal == SIGINT
     };
+    // A command may send any signal to its own group, which the sampler is in.
+    signals::ignore_real_time();
     let enders = [SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGTSTP, SIGTTIN, SIGTTOU]
         .into_iter()
+        .chain([SIGALRM, SIGVTALRM, SIGPROF, SIGIO, SIGPWR])
         .filter(is_heeded);
     Ok(Inbox::open(enders.chain([SIGUSR1, SIGUSR2]).collect())?)
 }

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{PipeReader, pipe};
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
@@ -156,7 +157,12 @@ impl Worker {
 
     /// Returns the files that it wrote, beside the one that was recorded.
     fn write(&mut self, segment: &Segment, is_interim: bool) -> Result<Vec<PathBuf>> {
-        let recorded = self.series.capture_at(segment.start_unix_ns);
+        // If the command has cleaned the folder meanwhile, the capture is written anew.
+        let is_there = |_: &PathBuf| segment.file.metadata().is_ok_and(|it| it.nlink() > 0);
+        let recorded = self
+            .series
+            .capture_at(segment.start_unix_ns)
+            .filter(is_there);
         let mut products = self.series.products_at(segment.start_unix_ns);
         products.retain(|it| recorded.is_none() || it.destination.file() != recorded.as_deref());
         let mut summary = Summary::default();

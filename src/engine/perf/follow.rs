@@ -10,6 +10,9 @@ use crate::model::observation::{Origin, Region};
 use crate::sys::clock;
 use crate::sys::proc::Task;
 
+const EVENTS_DROPPED: &str = "{} is setuid or can't be read, so perf can't sample it or its \
+    children; use --engine ptrace as root";
+
 impl Perf {
     pub(super) fn follow(&mut self, job: &mut Job, ring: usize, record: Record) {
         match record {
@@ -105,8 +108,13 @@ impl Perf {
 
     fn on_exit(&mut self, job: &mut Job, task: Task) {
         self.settle(job, task.tid);
-        job.end_thread(task.tid);
         self.supplies.remove(&task.tid);
+        // The kernel says the same when it takes the events from a program that has just begun.
+
+        if task.tid == task.pid && task.stat_once().is_ok_and(|stat| !stat.is_exiting) {
+            return job.warn("events dropped", task.pid, EVENTS_DROPPED);
+        }
+        job.end_thread(task.tid);
         if (job.processes.get(&task.pid)).is_some_and(|process| process.threads.is_empty()) {
             job.end_process(task.pid);
         }

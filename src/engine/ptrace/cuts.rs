@@ -1,15 +1,51 @@
 //! Notices a transfer that a stop has cut short.
 
+use super::event::Event;
 use crate::arch::Call;
 use crate::engine::calls::{self, Cut};
+use crate::engine::job::Job;
+use crate::model::Pid;
 use crate::sys::memory::Remote;
 use crate::sys::proc::Task;
+use crate::sys::socket::Socket;
 
 /// Pipes and sockets take this much whole or not at all, and devices make it up in one go.
 const PAGE: u64 = 4096;
 /// No call moves more than this.
 const LARGEST_TRANSFER: u64 = 0x7fff_f000;
 const ENDLESS_DEVICES: [&str; 3] = ["/dev/zero", "/dev/urandom", "/dev/random"];
+const TERMINALS: [&str; 3] = ["/dev/tty", "/dev/pts/", "/dev/console"];
+
+const CUT: &str = "a stop cut a large read or write in {} short; use --guard-calls to prevent that";
+const CUT_BY_SIGNAL: &str = "an ignored signal cut a read or write in {} short, as it does when \
+    traced even with --guard-calls; use --engine perf to prevent that";
+const CUT_THOUGH_GUARDED: &str = "the first stop cut a large read or write in {} short, before \
+    --guard-calls took effect; use --engine perf to prevent that";
+
+/// Counts a cut, and warns of the first of each kind.
+pub fn note(job: &mut Job, pid: Pid, event: Event) {
+    job.costs.cut_transfers += 1;
+    let text = match event {
+        Event::Signal(_) => CUT_BY_SIGNAL,
+        _ if job.settings.guard_calls => CUT_THOUGH_GUARDED,
+        _ => CUT,
+    };
+    job.warn(text, pid, text);
+}
+
+/// Whether a read that is asleep may hold some bytes while it waits for more. A terminal's may also
+/// have a timer, which a stop would start afresh.
+pub fn is_gathering(task: Task, call: &Call) -> bool {
+    let fd = call.arguments[0] as i32;
+    let is_read = matches!(calls::traits(call.number).cut, Cut::Read | Cut::Receive(_));
+    let name = is_read
+        .then(|| task.descriptor(fd))
+        .flatten()
+        .unwrap_or_default();
+    TERMINALS.iter().any(|start| name.starts_with(start))
+        || name.starts_with("socket:")
+            && Socket::borrow(task.pid, fd).and_then(|it| it.low_water_mark()) != Ok(1)
+}
 
 /// A first test, which needs neither the call's first argument nor a look at the process.
 pub fn may_be_cut(call: &Call) -> bool {

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::event::Event;
 use super::lifecycle::{Edit, Facts};
 use super::stop::Stop;
-use super::{Tracer, cuts, family};
+use super::{Tracer, cuts, family, init};
 use crate::arch::{CALL_INSTRUCTION, SP};
 use crate::engine::copy::LARGEST_PLAIN_COPY;
 use crate::engine::job::{Due, Job};
@@ -21,9 +21,6 @@ use crate::sys::wait::{self, Report};
 
 const CONCEDED: &str = "a socket call in {} failed with EINTR: its timeout can't be read here, \
     so it can't safely be restarted; allow pidfd_getfd, or use --engine perf";
-const CUT: &str = "a stop cut a large read or write in {} short; use --guard-calls to prevent that";
-const CUT_THOUGH_GUARDED: &str = "a large read or write in {} was cut short in spite of \
-    --guard-calls, by an ignored signal or the first stop; use --engine perf to prevent that";
 
 /// A stack that has been copied but not sent.
 pub struct Taken {
@@ -60,9 +57,18 @@ impl Tracer {
         self.deadlines.remove(&(deadline.unwrap_or(0), tid));
     }
 
-    fn on_stop(&mut self, job: &mut Job, tid: Pid, event: Event) {
+    fn on_stop(&mut self, job: &mut Job, tid: Pid, mut event: Event) {
         let pid = job.pids.get(&tid).copied().unwrap_or(tid);
         let mut stop = Stop::new(Task { pid, tid });
+        if init::is_crashing(&mut stop, event) {
+            let _ = ptrace::release(tid, Release::Detach);
+            self.forget(tid);
+            job.end_thread(tid);
+            return job.end_process(tid);
+        }
+        if init::is_shielded_from(&stop, event) {
+            event = Event::Trap;
+        }
         let is_new = !self.tracees.contains_key(&tid) && event != Event::Exec;
         if event == Event::Exec {
             wait::acknowledge_exec(tid);
@@ -128,7 +134,7 @@ impl Tracer {
             self.vigil.expect_more();
         }
         if is_cut {
-            note_cut(job, pid);
+            cuts::note(job, pid, event);
         }
         if job.command == Some(pid) {
             tell_of_command(job, event);
@@ -150,6 +156,10 @@ pub fn copy_stack(job: &mut Job, tid: Pid, registers: Registers) -> Option<Taken
         stopped_at = noticed_at.min(stopped_at + spent(thread.count).saturating_sub(spent(before)));
         thread.rests_at =
             (due.blocked.is_none() && !job.settings.suspend_always).then_some(thread.count);
+    }
+    if process.memory.is_unloading_code() {
+        process.memory.is_stale = true;
+        (job.copier).update_maps(&mut process.memory, thread.task, &job.channel);
     }
     let (memory, copier) = (&process.memory, &mut job.copier);
     let (copy, wait) = match due.blocked.take() {
@@ -196,16 +206,6 @@ impl Taken {
             job.channel.hurry();
         }
     }
-}
-
-fn note_cut(job: &mut Job, pid: Pid) {
-    job.costs.cut_transfers += 1;
-    let text = if job.settings.guard_calls {
-        CUT_THOUGH_GUARDED
-    } else {
-        CUT
-    };
-    job.warn("cut", pid, text);
 }
 
 /// The main thread passes signals on to the command, and stops when it does.

@@ -4,6 +4,7 @@ mod cuts;
 mod event;
 mod family;
 mod handle;
+mod init;
 mod lifecycle;
 #[cfg(test)]
 mod lifecycle_tests;
@@ -304,5 +305,6 @@ fn survives_stop(task: Task, entry: &Entry) -> bool {
     let traits = calls::traits(number);
     traits.effect != Effect::Unknown
         && !traits.may_be_partway(&arguments)
+        && !cuts::is_gathering(task, &call)
         && timeouts::limit(task, &call) != Limit::Unknown
 }

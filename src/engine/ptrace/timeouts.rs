@@ -37,6 +37,12 @@ pub fn limit(task: Task, call: &Call) -> Limit {
             flags if flags & REGISTERED_ARGUMENT != 0 => Limit::Unknown,
             _ => (remote.words(arguments[4])).map_or(Limit::Unknown, |[_, _, ts]| timespec(ts)),
         },
+        Timeout::Splicing => {
+            match socket_limit(task, arguments[0] as i32, Timeout::Receiving, result) {
+                Limit::Forever => socket_limit(task, arguments[2] as i32, Timeout::Sending, result),
+                limit => limit,
+            }
+        }
         _ => socket_limit(task, arguments[0] as i32, timeout, result),
     }
 }

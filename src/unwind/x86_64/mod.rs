@@ -9,7 +9,7 @@ use super::rule::{Rule, Saved};
 use super::site::{Place, Plan};
 use super::{CallSite, ReadCode};
 use crate::arch::{CALL_INSTRUCTION, CALL_RESULT, FP, SP};
-use crate::model::observation::Memory;
+
 use crate::model::registers::Registers;
 
 /// `mov $SYS_rt_sigreturn, %rax` or `%eax`, then `syscall`.
@@ -83,13 +83,13 @@ pub(super) fn sp_after_blind_step(_: &Rule, _: &Registers) -> Option<u64> {
 
 /// Whether this is a thread fresh out of `clone`, on a stack with no caller. C libraries end the
 /// table before that call, since parent and child differ from there on.
-pub(super) fn is_new_thread(frame: &Registers, is_return: bool, memory: &mut dyn Memory) -> bool {
+pub(super) fn is_new_thread(frame: &Registers, is_return: bool, read: &mut ReadCode) -> bool {
     // `syscall; test %rax, %rax; jl`, of which the thread may have run any part.
     const AFTER_CLONE: &[u8] = b"\x0f\x05\x48\x85\xc0\x7c";
     if is_return || frame.get(CALL_RESULT) != Some(0) {
         return false;
     }
-    let code = memory.code(frame.pc.wrapping_sub(7), 11);
+    let code = read(frame.pc.wrapping_sub(7), 11);
     code.windows(AFTER_CLONE.len())
         .any(|code| code == AFTER_CLONE)
 }
