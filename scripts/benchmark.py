@@ -2,15 +2,15 @@
 """Measures what sampling costs, beside other tools, and prints Markdown tables.
 
 Usage: scripts/benchmark.py [SECTION]...
-Sections: pause python threads jobs attach (the default), and churn, which takes ten minutes.
+Sections: pause stops python threads jobs attach (the default), and churn, which takes ten minutes.
 
 Run it on a quiet machine after `cargo build --release`. It needs cc, perf, eu-stack, py-spy,
 redis-server and redis-benchmark. Rounds are interleaved; a cell is the median and the quartiles.
 """
 
 import contextlib
+import json
 import os
-import shutil
 import sys
 import tempfile
 import time
@@ -98,6 +98,18 @@ def pause() -> None:
     print(f"\nThe perf engine's capture has {ours} bytes, perf's {theirs}: {theirs / ours:.0f} ×.")
 
 
+def stops() -> None:
+    table("pause in µs", "median", "99th percentile", "longest")
+    commands: dict[str, list[object]] = {
+        "30 frames": [build("gaps"), 5],
+        "`rustc -O`": ["rustc", "-O", PROGRAMS / "work.rs"],
+    }
+    for name, command in commands.items():
+        run(*RUN, "--stats", "stats.json", "--", *command)
+        stats = json.loads(Path("stats.json").read_text())
+        row([name, *(f"{stats[f'pause_{it}_ns'] / 1000:.0f}" for it in ("median", "p99", "longest"))])
+
+
 def python() -> None:
     wrappers: dict[str, list[object]] = {
         "bare": [],
@@ -150,11 +162,12 @@ def redis(*wrapper: object) -> float:
 
 def jobs() -> None:
     run("cargo", "init", "--name", "work", "--vcs", "none")
-    shutil.copy(PROGRAMS / "work.rs", "src/main.rs")
+    run("cargo", "add", "serde_json@1", "regex-syntax@0.8")
+    run("cargo", "fetch")
     trials: dict[str, Callable[..., float]] = {
         "1,000 fork + exec": partial(timed, "for i in $(seq 1000); do /bin/true; done"),
         "redis-benchmark": redis,
-        "`cargo build`": partial(timed, "rm -rf target; cargo build -q --release"),
+        "`cargo build`": partial(timed, "rm -rf target; cargo build -q"),
     }
     wrappers = {name: [*RUN, *options, "--"] for name, options in VARIANTS.items()}
     wrappers["`perf record`, dwarf"] = [*PERF, "-F", "100", "--call-graph=dwarf", "--"]
@@ -190,7 +203,7 @@ def churn() -> None:
 
 
 def main() -> None:
-    sections = {it.__name__: it for it in (pause, python, threads, jobs, attach, churn)}
+    sections = {it.__name__: it for it in (pause, stops, python, threads, jobs, attach, churn)}
     chosen = sys.argv[1:] or [name for name in sections if name != "churn"]
     if not set(chosen) <= set(sections):
         raise SystemExit(__doc__)

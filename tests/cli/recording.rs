@@ -74,6 +74,31 @@ fn shares_are_true_however_the_threads_are_sampled() {
 }
 
 #[test]
+fn shares_are_true_without_schedstat() {
+    let lab = Lab::new();
+    let shim = lab.build("no_schedstat", &["-shared", "-fPIC"]);
+    let sampler = format!("LD_PRELOAD={shim} $SAMPLER");
+    assert!(
+        lab.shell(&format!("{sampler} doctor"))
+            .stdout
+            .contains("note  schedstat")
+    );
+    for workload in ["stacks/shares", "stacks/twins"] {
+        let program = lab.build(workload, &[]);
+        let done = lab
+            .shell(&format!(
+                "{sampler} run -r 500 -o out.folded --stats stats.json -- {program} 2"
+            ))
+            .ok();
+        let stacks = lab.stacks("out.folded");
+        assert!(
+            stacks.share_error(&done.stdout) < 0.08 + lab.missed_share(),
+            "{stacks:?}"
+        );
+    }
+}
+
+#[test]
 fn stopping_every_thread_gives_the_same_stacks_for_those_that_wait() {
     let lab = Lab::new();
     let target = lab.start(&[&lab.build("stacks/deadlock", &[])]);
