@@ -27,7 +27,7 @@ pub struct Meter {
 impl Default for Meter {
     fn default() -> Self {
         Self {
-            budget: Budget::new(400, 2 * MILLISECOND),
+            budget: Budget::new(1000, MILLISECOND),
             next_at: 0,
         }
     }

@@ -45,7 +45,7 @@ const LAST_PATIENCE: u64 = 500 * MILLISECOND;
 const POLL_COST: usize = 32;
 /// A stop whose signal merged with that of a sample is rare, and the next tick finds it, since its
 /// thread has run. So a scan for it can wait.
-const SCAN_GAP_PER_TRACEE: u64 = 100 * MICROSECOND;
+const SCAN_GAP_PER_TRACEE: u64 = 250 * MICROSECOND;
 const LONGEST_SCAN_GAP: u64 = 250 * MILLISECOND;
 /// Events come in bursts, so for this long after one no scan waits.
 const BURST: u64 = 2 * MILLISECOND;
