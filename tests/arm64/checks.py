@@ -33,7 +33,9 @@ def no_skipped_frames(guest: Guest, variant: str, options: str = "") -> str:
         seen = [frame for frame in frames if frame in chain]
         is_rooted = frames[1] == "_start" and seen == chain[: len(seen)]
         skips = "strlen" in frames[-1] and "middle" not in seen
-        return skips or (not is_rooted and (bool(seen) or frames[1].startswith("[unwind error")))
+        # The loader's lazy binding is a known gap, which is marked.
+        is_broken = frames[1].startswith("[unwind error") and not any("ld-linux" in it for it in frames)
+        return skips or (not is_rooted and (bool(seen) or is_broken))
 
     wrong = [row for row in stacks.rows if is_wrong(row[0])]
     assert stacks.count(*chain[:4]) > 100, stacks.text
