@@ -161,11 +161,14 @@ impl Walker {
             false => place.instruction(),
         });
         let is_blind = self.method == Method::FramePointer && !is_trampoline;
+        if is_blind
+            && site.plan != Plan::Root
+            && let Ok(caller) = self.follow_frame_pointer(target, frame)
+        {
+            return Ok(caller);
+        }
         match &site.plan {
             Plan::Root => Err(StackEnd::Root),
-            _ if is_blind && let Ok(caller) = self.follow_frame_pointer(target, frame) => {
-                Ok(caller)
-            }
             Plan::Known(rule)
                 if rule.needs_frame_pointer() && frame.registers.get(FP).is_none() =>
             {
