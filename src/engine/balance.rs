@@ -28,8 +28,7 @@ impl Balance {
         let before = std::mem::replace(&mut self.count, count);
         let elapsed = now.saturating_sub(std::mem::replace(&mut self.at, now));
         let switches = count.switches.saturating_sub(before.switches);
-        let runnable = |count: RunCount| count.run_ns.saturating_add(count.queued_ns);
-        let ran = runnable(count).saturating_sub(runnable(before)) as i64;
+        let ran = count.runnable_ns().saturating_sub(before.runnable_ns()) as i64;
         if ran == 0 || switches < FEWEST_SWITCHES.max(elapsed / LONGEST_TURN) {
             return false;
         }

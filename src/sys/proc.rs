@@ -72,6 +72,13 @@ pub struct Entry {
 /// A `status` file.
 pub struct Status(String);
 
+impl RunCount {
+    /// Time on a CPU or waiting for one.
+    pub fn runnable_ns(self) -> u64 {
+        self.run_ns.saturating_add(self.queued_ns)
+    }
+}
+
 impl Task {
     pub fn leader(pid: Pid) -> Self {
         Self { pid, tid: pid }

@@ -110,7 +110,6 @@ impl Perf {
         self.settle(job, task.tid);
         self.supplies.remove(&task.tid);
         // The kernel says the same when it takes the events from a program that has just begun.
-
         if task.tid == task.pid && task.stat_once().is_ok_and(|stat| !stat.is_exiting) {
             return job.warn("events dropped", task.pid, EVENTS_DROPPED);
         }

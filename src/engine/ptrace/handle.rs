@@ -152,8 +152,8 @@ pub fn copy_stack(job: &mut Job, tid: Pid, registers: Registers) -> Option<Taken
         // It may have waited long for a CPU to stop on, and may wait as long to go on.
         let (before, noticed_at) = (thread.count, clock::now());
         process.census.recount(thread);
-        let spent = |count: crate::sys::proc::RunCount| count.run_ns + count.queued_ns;
-        stopped_at = noticed_at.min(stopped_at + spent(thread.count).saturating_sub(spent(before)));
+        let spent = (thread.count.runnable_ns()).saturating_sub(before.runnable_ns());
+        stopped_at = noticed_at.min(stopped_at + spent);
         thread.rests_at =
             (due.blocked.is_none() && !job.settings.suspend_always).then_some(thread.count);
     }
