@@ -90,8 +90,12 @@ impl UserRegisters {
 
     /// Goes back to make the call again. At an entry stop, its number must be cleared as well.
     pub fn rewind(&mut self, call: &Call) {
-        self.0[0] = call.arguments[0];
+        self.set_arguments(call);
         self.0[PC] = call.pc.wrapping_sub(CALL_INSTRUCTION.len() as u64);
+    }
+
+    pub fn set_arguments(&mut self, call: &Call) {
+        self.0[..call.arguments.len()].copy_from_slice(&call.arguments);
     }
 }
 

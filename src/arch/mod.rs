@@ -62,10 +62,17 @@ const COMMON_CALLS: &[(&str, i64)] = call_numbers!(
     SYS_mlockall SYS_brk SYS_mount SYS_umount2 SYS_unshare SYS_setns SYS_membarrier SYS_bpf
     SYS_sched_yield SYS_sched_setaffinity SYS_prctl SYS_ptrace SYS_syslog SYS_perf_event_open
     SYS_process_vm_readv SYS_process_vm_writev SYS_inotify_add_watch SYS_finit_module
+    SYS_fchdir SYS_mknodat SYS_lgetxattr SYS_fgetxattr SYS_lsetxattr SYS_fsetxattr SYS_listxattr
+    SYS_llistxattr SYS_flistxattr SYS_removexattr SYS_lremovexattr SYS_fremovexattr
 );
 
 /// Newer than libc's lists, and numbered alike everywhere.
 const NEW_CALLS: &[(&str, i64)] = &[("SYS_futex_wait", 455)];
+
+/// A call's name, or its number in words.
+pub fn describe_call(number: i64) -> String {
+    call_name(number).map_or_else(|| format!("syscall {number}"), str::to_owned)
+}
 
 /// The name of a system call in which a thread can wait.
 pub fn call_name(number: i64) -> Option<&'static str> {

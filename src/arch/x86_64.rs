@@ -29,7 +29,7 @@ pub(super) const OWN_CALLS: &[(&str, i64)] = call_numbers!(
     SYS_poll SYS_select SYS_epoll_wait SYS_pause SYS_open SYS_creat SYS_stat SYS_lstat SYS_access
     SYS_readlink SYS_unlink SYS_rename SYS_renameat SYS_mkdir SYS_rmdir SYS_link SYS_symlink
     SYS_chmod SYS_chown SYS_getdents SYS_fork SYS_vfork SYS_sendfile SYS_sync_file_range
-    SYS_fadvise64
+    SYS_fadvise64 SYS_lchown SYS_mknod
 );
 pub(super) const UNLISTED_CALLS: &[(&str, i64)] = &[("SYS_io_pgetevents", 333)];
 
@@ -91,10 +91,17 @@ impl UserRegisters {
         self.0[ORIG_RAX] = u64::MAX;
     }
 
-    /// At an entry stop: skips the call, and goes back to make it again.
+    /// Goes back to make the call again. At an entry stop, this one is skipped.
     pub fn rewind(&mut self, call: &Call) {
         self.finish(call, call.number);
+        self.set_arguments(call);
         self.0[RIP] = call.pc.wrapping_sub(CALL_INSTRUCTION.len() as u64);
+    }
+
+    pub fn set_arguments(&mut self, call: &Call) {
+        for (number, value) in CALL_ARGUMENTS.into_iter().zip(call.arguments) {
+            self.0[BY_DWARF_NUMBER[usize::from(number)]] = value;
+        }
     }
 }
 

@@ -8,6 +8,7 @@ use super::output;
 use crate::engine::{perf, refusal};
 use crate::model::Pid;
 use crate::model::text::printable;
+use crate::sys::proc::Task;
 use crate::sys::socket::Socket;
 use crate::sys::{files, proc};
 
@@ -108,7 +109,7 @@ fn open_files() -> Result<String> {
 
 fn sockets() -> Result<String> {
     ensure!(
-        Socket::borrow(std::process::id() as Pid, 1).is_ok(),
+        Socket::borrow(Task::leader(std::process::id() as Pid), 1).is_ok(),
         "it is refused, so a stop can lengthen or interrupt a wait on a socket with a timeout; in \
         a container, add --cap-add SYS_PTRACE, or use --guard-calls"
     );

@@ -40,11 +40,15 @@ pub struct Summary {
     pause_longest_ns: u64,
     dropped_stacks: u64,
     cut_transfers: u64,
+    failed_calls: u64,
     unreadable_marks: u64,
     sampler_cpu_ns: u64,
     rings: Vec<Ring>,
     pub warnings: Vec<String>,
     pub files: Vec<String>,
+    /// Those of the warnings that say how the target's results changed.
+    #[serde(skip)]
+    pub disturbances: Vec<String>,
     /// The recording goes on.
     #[serde(skip)]
     pub is_interim: bool,
@@ -67,6 +71,9 @@ impl Summary {
             if let Input::Recording(recording) = input {
                 self.add_stacks(recording, &profile.view);
                 self.add_costs(recording);
+                self.disturbances
+                    .extend(recording.costs.disturbance_warnings());
+                self.warnings.extend(recording.costs.disturbance_warnings());
                 self.warnings.extend(recording.warnings.iter().cloned());
                 self.warnings.extend(symbolize::advice(recording));
             }
@@ -122,6 +129,8 @@ impl Summary {
         add(&mut self.stops, costs.stops);
         add(&mut self.dropped_stacks, costs.dropped_stacks);
         add(&mut self.cut_transfers, costs.cut_transfers);
+        let failures = costs.disturbances.iter().filter(|it| !it.kind().is_cut());
+        add(&mut self.failed_calls, sum(failures.map(|it| it.count)));
         add(&mut self.unreadable_marks, costs.unreadable_marks);
         add(&mut self.sampler_cpu_ns, costs.sampler_cpu_ns);
         self.pause_median_ns = self.pause_median_ns.max(costs.pause_median_ns);
@@ -189,18 +198,7 @@ impl Summary {
         }
         let lost = sum(self.rings.iter().map(|ring| ring.lost_records));
         let throttles = sum(self.rings.iter().map(|ring| ring.throttles));
-        let has_remedy = self.warnings.iter().any(|it| it.contains("--guard-calls"));
         let losses = [
-            (
-                self.cut_transfers,
-                "tracing cut ",
-                "system call",
-                if has_remedy {
-                    " short"
-                } else {
-                    " short; use --guard-calls or --engine perf"
-                },
-            ),
             (
                 self.dropped_stacks,
                 "unwinding fell behind and dropped ",
@@ -298,6 +296,8 @@ fn remedy(reason: &str, is_perf: bool) -> &'static str {
         "the ptrace engine can get the rest"
     } else if is(StackEnd::UnknownRegister) {
         "those threads wait in calls that a stop would disturb"
+    } else if is(StackEnd::MaybeInTransfer) {
+        "`run --guard-calls` gets them at the price of slower calls, and so does --engine perf"
     } else if is(StackEnd::Spared) {
         "record without --mode blocked and --thread"
     } else if is(StackEnd::NoUnwindInfo) {

@@ -4,8 +4,10 @@ use std::sync::LazyLock;
 
 use Cut::*;
 use Effect::*;
+use Length::*;
 use Subject::*;
 use Timeout::*;
+use libc::{EAGAIN, EINTR};
 
 use crate::arch;
 
@@ -24,6 +26,9 @@ pub enum Effect {
     Resumes,
     /// It fails with EINTR. The number is what it returns when its time is up.
     Fails(Timeout, i32),
+    /// It fails with this errno on some kernels, file systems or arguments, and can be made again.
+    MayFail(Timeout, i32),
+    /// It may fail, and making it again may do something twice: `close`, and every unlisted call.
     Unknown,
 }
 
@@ -42,25 +47,45 @@ pub enum Timeout {
     Splicing,
     /// In `io_uring_enter`'s extended argument.
     Uring,
+    /// It may have one, which can't be read or can't be ended by hand.
+    Hidden,
 }
 
 /// Whether a stop can make a call return before it has done all that was asked.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Cut {
     Whole,
-    /// Writes the third argument's count of bytes, with the `MSG_*` flags given, if any.
-    Write(Option<usize>),
-    WriteVector,
-    WriteMessage,
-    /// Only a read from a device that makes up its data.
-    Read,
+    /// Writes to the first argument, with the `MSG_*` flags given, if any.
+    Write(Length, Option<usize>),
+    /// Only from a device that makes up its data, or on FUSE.
+    Read(Length),
+    /// `getrandom`.
     Random,
     /// Only with `MSG_WAITALL` among these flags.
-    Receive(usize),
-    /// Only if this argument is above the number.
-    Above(usize, u32),
-    /// It can, and the result doesn't show whether it did.
-    Unseen,
+    Receive(Length, usize),
+    /// Moves at most `length` bytes between two descriptors.
+    Splice {
+        from: usize,
+        to: usize,
+        length: usize,
+    },
+    /// `sendmmsg` and `recvmmsg`.
+    Messages,
+    /// Waits for several events, if the argument asks for more than one.
+    Events(usize),
+    /// `io_uring_enter`, which reports success early if it has submitted anything.
+    Submit,
+}
+
+/// Where a call says how many bytes it wants moved.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Length {
+    /// In the third argument.
+    Count,
+    /// In an array of `iovec`.
+    Vector,
+    /// In a `msghdr`.
+    Message,
 }
 
 /// What a blocked call waits on.
@@ -75,53 +100,79 @@ pub enum Subject {
     Path(usize),
 }
 
-const AGAIN: i32 = -libc::EAGAIN;
+const AGAIN: i32 = -EAGAIN;
 const RECEIVES: Effect = Fails(Receiving, AGAIN);
 const SENDS: Effect = Fails(Sending, AGAIN);
+const ON_FILE: Effect = MayFail(Never, EINTR);
 const FD: Subject = Descriptor(0);
+
+const fn splice(from: usize, to: usize, length: usize) -> Cut {
+    Splice { from, to, length }
+}
 
 #[rustfmt::skip]
 const TABLE: &[(&str, Effect, Cut, Subject)] = &[
-    ("read",                            RECEIVES,                     Read,           FD),
-    ("readv preadv2",                   RECEIVES,                     Read,           FD),
-    ("recvfrom",                        RECEIVES,                     Receive(3),     FD),
-    ("recvmsg",                         RECEIVES,                     Receive(2),     FD),
-    ("recvmmsg",                        RECEIVES,                     Unseen,         FD),
-    ("accept accept4",                  RECEIVES,                     Whole,          FD),
-    ("write",                           SENDS,                        Write(None),    FD),
-    ("sendto",                          SENDS,                        Write(Some(3)), FD),
-    ("writev",                          SENDS,                        WriteVector,    FD),
-    ("sendmsg",                         SENDS,                        WriteMessage,   FD),
-    ("sendmmsg pwritev2 sendfile",      SENDS,                        Unseen,         FD),
-    ("connect",                         Fails(Connecting, AGAIN),     Whole,          FD),
-    ("splice",                          Fails(Splicing, AGAIN),       Unseen,         FD),
-    ("tee vmsplice copy_file_range",    Resumes,                      Unseen,         FD),
-    ("getrandom",                       Resumes,                      Random,         Nothing),
-    ("epoll_wait epoll_pwait",          Fails(Milliseconds(3), 0),    Whole,          FD),
-    ("epoll_pwait2",                    Fails(Timespec(3), 0),        Whole,          FD),
-    ("rt_sigtimedwait",                 Fails(Timespec(2), AGAIN),    Whole,          Nothing),
-    ("semop",                           Fails(Never, 0),              Whole,          Nothing),
-    ("semtimedop",                      Fails(Timespec(3), AGAIN),    Whole,          Nothing),
-    ("io_getevents",                    Fails(Timespec(4), 0),        Above(1, 1),    Nothing),
-    ("io_uring_enter",                  Fails(Uring, -libc::ETIME),   Above(1, 0),    FD),
-    ("poll ppoll",                      Resumes,                      Whole,          PollSet),
-    ("select pselect6",                 Resumes,                      Whole,          SelectSet),
-    ("futex",                           Resumes,                      Whole,          Futex),
-    ("wait4",                           Resumes,                      Whole,          Child(0)),
-    ("waitid",                          Resumes,                      Whole,          Child(1)),
-    ("nanosleep clock_nanosleep pause", Resumes,                      Whole,          Nothing),
-    ("rt_sigsuspend restart_syscall",   Resumes,                      Whole,          Nothing),
-    ("futex_wait futex_waitv",          Resumes,                      Whole,          Nothing),
-    ("msgrcv msgsnd",                   Resumes,                      Whole,          Nothing),
-    ("mq_timedreceive mq_timedsend",    Resumes,                      Whole,          FD),
-    ("flock fcntl",                     Resumes,                      Whole,          FD),
-    ("pread64 pwrite64 preadv pwritev", Unknown,                      Whole,          FD),
-    ("fsync fdatasync sync_file_range", Unknown,                      Whole,          FD),
-    ("ioctl getdents64 fallocate",      Unknown,                      Whole,          FD),
-    ("ftruncate syncfs",                Unknown,                      Whole,          FD),
-    ("open stat execve",                Unknown,                      Whole,          Path(0)),
-    ("openat newfstatat statx",         Unknown,                      Whole,          Path(1)),
+    ("read",                             RECEIVES,                     Read(Count),              FD),
+    ("readv preadv2",                    RECEIVES,                     Read(Vector),             FD),
+    ("pread64",                          ON_FILE,                      Read(Count),              FD),
+    ("preadv",                           ON_FILE,                      Read(Vector),             FD),
+    ("recvfrom",                         RECEIVES,                     Receive(Count, 3),        FD),
+    ("recvmsg",                          RECEIVES,                     Receive(Message, 2),      FD),
+    ("recvmmsg",                         RECEIVES,                     Messages,                 FD),
+    ("accept accept4",                   RECEIVES,                     Whole,                    FD),
+    ("write",                            SENDS,                        Write(Count, None),       FD),
+    ("writev pwritev2",                  SENDS,                        Write(Vector, None),      FD),
+    ("pwrite64",                         ON_FILE,                      Write(Count, None),       FD),
+    ("pwritev",                          ON_FILE,                      Write(Vector, None),      FD),
+    ("vmsplice",                         Resumes,                      Write(Vector, None),      FD),
+    ("sendto",                           SENDS,                        Write(Count, Some(3)),    FD),
+    ("sendmsg",                          SENDS,                        Write(Message, Some(2)),  FD),
+    ("sendmmsg",                         SENDS,                        Messages,                 FD),
+    ("connect",                          Fails(Connecting, AGAIN),     Whole,                    FD),
+    ("sendfile",                         SENDS,                        splice(1, 0, 3),          FD),
+    ("splice",                           Fails(Splicing, AGAIN),       splice(0, 2, 4),          FD),
+    ("tee",                              Resumes,                      splice(0, 1, 2),          FD),
+    ("copy_file_range",                  ON_FILE,                      splice(0, 2, 4),          FD),
+    ("getrandom",                        Resumes,                      Random,                   Nothing),
+    ("epoll_wait epoll_pwait",           Fails(Milliseconds(3), 0),    Whole,                    FD),
+    ("epoll_pwait2",                     Fails(Timespec(3), 0),        Whole,                    FD),
+    ("rt_sigtimedwait",                  Fails(Timespec(2), AGAIN),    Whole,                    Nothing),
+    ("semop",                            Fails(Never, 0),              Whole,                    Nothing),
+    ("semtimedop",                       Fails(Timespec(3), AGAIN),    Whole,                    Nothing),
+    ("io_getevents",                     Fails(Timespec(4), 0),        Events(1),                Nothing),
+    ("io_pgetevents",                    Resumes,                      Events(1),                Nothing),
+    ("io_uring_enter",                   Fails(Uring, -libc::ETIME),   Submit,                   FD),
+    ("poll",                             Resumes,                      Whole,                    PollSet),
+    // These fail if the time that is left can't be written back.
+    ("ppoll",                            MayFail(Timespec(2), EINTR),  Whole,                    PollSet),
+    ("select pselect6",                  MayFail(Hidden, EINTR),       Whole,                    SelectSet),
+    ("futex",                            Resumes,                      Whole,                    Futex),
+    ("wait4",                            Resumes,                      Whole,                    Child(0)),
+    ("waitid",                           Resumes,                      Whole,                    Child(1)),
+    ("nanosleep clock_nanosleep pause",  Resumes,                      Whole,                    Nothing),
+    ("rt_sigsuspend restart_syscall",    Resumes,                      Whole,                    Nothing),
+    ("futex_wait futex_waitv",           Resumes,                      Whole,                    Nothing),
+    ("msgrcv msgsnd",                    Resumes,                      Whole,                    Nothing),
+    ("clone clone3 fork vfork",          Resumes,                      Whole,                    Nothing),
+    ("mq_timedreceive mq_timedsend",     Resumes,                      Whole,                    FD),
+    ("flock fcntl",                      Resumes,                      Whole,                    FD),
+    ("ioctl",                            MayFail(Hidden, EINTR),       Whole,                    FD),
+    ("bpf",                              MayFail(Hidden, EAGAIN),      Whole,                    Nothing),
+    ("fsync fdatasync sync_file_range",  ON_FILE,                      Whole,                    FD),
+    ("getdents64 fallocate",             ON_FILE,                      Whole,                    FD),
+    ("ftruncate syncfs",                 ON_FILE,                      Whole,                    FD),
+    ("open stat execve",                 ON_FILE,                      Whole,                    Path(0)),
+    ("openat newfstatat statx",          ON_FILE,                      Whole,                    Path(1)),
+    (OTHER_FILE_CALLS,                   ON_FILE,                      Whole,                    Nothing),
 ];
+
+/// On FUSE any of these is a request that the server may drop when it is interrupted.
+const OTHER_FILE_CALLS: &str = "access chdir chmod chown creat execveat faccessat faccessat2 \
+    fchdir fchmod fchmodat fchown fchownat fgetxattr flistxattr fremovexattr fsetxattr fstat \
+    fstatfs getdents getxattr lchown lgetxattr link linkat listxattr llistxattr lremovexattr \
+    lseek lsetxattr lstat mkdir mkdirat mknod mknodat msync openat2 readlink readlinkat \
+    removexattr rename renameat renameat2 rmdir setxattr statfs symlink symlinkat truncate unlink \
+    unlinkat utimensat";
 
 const UNLISTED: Traits = Traits {
     effect: Unknown,
@@ -146,15 +197,29 @@ fn look_up(number: i64) -> Traits {
     })
 }
 
+impl Effect {
+    /// The errno of a failure that making the call again undoes.
+    pub fn errno(self) -> Option<i32> {
+        match self {
+            Fails(..) => Some(EINTR),
+            MayFail(_, errno) => Some(errno),
+            Resumes | Unknown => None,
+        }
+    }
+}
+
 impl Traits {
-    /// Whether a thread that is asleep in this call may be partway through it.
-    pub fn may_be_partway(self, arguments: &[u64; 6]) -> bool {
+    /// The argument that, with all its bits set, makes the call fail before it does anything. It is
+    /// a pointer or flags where there are any, since seccomp filters do look at descriptors.
+    pub fn spoilable_argument(self) -> Option<usize> {
         match self.cut {
-            // The devices whose reads can be cut never sleep.
-            Whole | Read => false,
-            Receive(flags) => arguments[flags] as i32 & libc::MSG_WAITALL != 0,
-            Above(argument, least) => arguments[argument] as u32 > least,
-            _ => true,
+            Whole => None,
+            // A bad pointer would still use up the socket's pending error.
+            Messages => Some(0),
+            Write(..) | Read(_) | Receive(..) | Events(_) => Some(1),
+            Splice { from, .. } => Some(from + 1),
+            Random => Some(2),
+            Submit => Some(3),
         }
     }
 }
@@ -166,17 +231,11 @@ mod tests {
     #[test]
     fn every_listed_name_is_a_call() {
         let known: Vec<_> = (0..512).filter_map(arch::call_name).collect();
-        let x86_only = ["poll", "select", "epoll_wait", "pause", "open", "stat"];
+        let x86_only = "poll select epoll_wait pause open stat fork vfork access chmod chown creat \
+            getdents lchown link lstat mkdir mknod readlink rename rmdir symlink unlink";
         for name in TABLE.iter().flat_map(|row| row.0.split(' ')) {
-            let is_elsewhere = arch::NAME != "x86_64" && x86_only.contains(&name);
+            let is_elsewhere = arch::NAME != "x86_64" && x86_only.split(' ').any(|it| it == name);
             assert!(known.contains(&name) || is_elsewhere, "{name}");
         }
-    }
-
-    #[test]
-    fn only_some_receives_can_be_partway() {
-        let receive = traits(libc::SYS_recvfrom);
-        assert!(!receive.may_be_partway(&[0; 6]));
-        assert!(receive.may_be_partway(&[0, 0, 0, libc::MSG_WAITALL as u64, 0, 0]));
     }
 }

@@ -152,7 +152,8 @@ impl Driver {
         if self.has_had_its_one_tick() {
             self.job.channel.hurry();
             // The recorder orders its retakes before it counts as drained.
-            return self.job.channel.is_drained() && !self.obey() || self.is_stopping;
+            let is_done = !self.backend.is_busy() && self.job.channel.is_drained();
+            return is_done && !self.obey() || self.is_stopping;
         }
         let has_ended = match &mut self.finder {
             Some(finder) => !finder.has_targets(&self.job),

@@ -168,6 +168,8 @@ fn sample_blocked(
         process.memory.is_stale = true;
         (job.copier).update_maps(&mut process.memory, task, &job.channel);
     }
+    let switches = thread.count.switches;
+    backend.note_asleep(task, &entry, waits::plain_state(state), switches);
     let given = backend.registers_in_call(tid);
     let registers = given.unwrap_or_else(|| registers_at(&entry));
     let (mut copy, scouted) = job.copier.copy(&process.memory, thread, registers);
@@ -182,7 +184,8 @@ fn sample_blocked(
     wait.owner = locks::note_wait(process, task, Some(&entry));
 
     let thread = process.threads.get_mut(&tid)?;
-    let is_torn = process.census.recount(thread);
+    let has_moved = process.census.recount(thread);
+    let is_torn = !backend.confirm_asleep(task, has_moved);
     if is_torn && !is_last {
         return Some(Outcome::Moved);
     }
@@ -202,9 +205,9 @@ fn sample_blocked(
     }
     let settings = &job.settings;
     let is_wanted = lacks_registers || given.is_none() && settings.suspend_always;
-    let can_rest = is_kept && !is_torn && !settings.suspend_always;
+    let can_rest = is_kept && !has_moved && !settings.suspend_always;
     job.thread(tid)?.rests_at = can_rest.then_some(count);
-    if is_wanted && !is_torn && !is_excluded(job, &name) {
+    if is_wanted && !has_moved && !is_excluded(job, &name) {
         let due = Due {
             since,
             asked_at: clock::now(),

@@ -13,8 +13,9 @@ use super::locks::Locks;
 use super::pauses::Pauses;
 use super::schedule::Schedule;
 use super::{Channel, Settings};
+use crate::arch;
 use crate::model::observation::{Observation, Origin, Snapshot, Stack, Wait};
-use crate::model::record::{Costs, StackEnd, State};
+use crate::model::record::{Costs, Disturbance, DisturbanceKind, StackEnd, State};
 use crate::model::{Pid, Tick};
 use crate::sys::clock::{self, MILLISECOND};
 use crate::sys::proc::{Entry, RunCount, Stat, Task, TaskFile};
@@ -271,6 +272,23 @@ impl Job {
             stack,
         }));
         !is_dropped
+    }
+
+    /// Counts a call whose result tracing has changed.
+    pub fn note_disturbance(&mut self, pid: Pid, kind: DisturbanceKind, number: i64) {
+        self.costs.cut_transfers += u64::from(kind.is_cut());
+        let (call, known) = (arch::describe_call(number), &mut self.costs.disturbances);
+        match (known.iter_mut()).find(|it| it.kind() == kind && it.call == call) {
+            Some(disturbance) => disturbance.count += 1,
+            None => known.push(Disturbance {
+                kind: kind.into(),
+                call,
+                count: 1,
+                pid,
+                process_name: (self.processes.get(&pid))
+                    .map_or_else(String::new, |it| it.name.clone()),
+            }),
+        }
     }
 
     /// Says something once for each `topic`. `{}` in the text stands for the process.

@@ -29,8 +29,10 @@ pub use driver::run;
 use regex::Regex;
 
 use self::job::{Due, Job};
+use crate::model::record::State;
 use crate::model::registers::Registers;
 use crate::model::{Pid, Tick};
+use crate::sys::proc::{Entry, Task};
 use crate::sys::spawn::Gate;
 
 /// How to sample.
@@ -106,6 +108,17 @@ trait Backend {
     fn stop_blocked(&mut self, _job: &mut Job, _tid: Pid, _due: Due) {}
     /// A thread that is owed a snapshot has blocked or ended.
     fn settle(&mut self, _job: &mut Job, _tid: Pid) {}
+    /// Whether it is still working on a snapshot that it will finish by itself.
+    fn is_busy(&self) -> bool {
+        false
+    }
+    /// A thread has been found asleep, and its stack is about to be copied. `switches` is from its
+    /// `schedstat`.
+    fn note_asleep(&mut self, _task: Task, _entry: &Entry, _state: State, _switches: u64) {}
+    /// Whether that copy is sound, given whether the thread has run meanwhile.
+    fn confirm_asleep(&mut self, _task: Task, has_run: bool) -> bool {
+        !has_run
+    }
     /// Whether a thread that `/proc` shows in a tracing stop is waiting for this backend.
     fn holds(&self, _tid: Pid) -> bool {
         false

@@ -17,7 +17,7 @@ pub fn describe(task: Task, remote: Remote, state: u8, entry: &Entry) -> Wait {
     let Some((number, arguments)) = entry.call.filter(|_| wait.state != State::Stopped) else {
         return wait;
     };
-    wait.call = arch::call_name(number).map_or_else(|| format!("syscall {number}"), str::to_owned);
+    wait.call = arch::describe_call(number);
     if is_vfork(&wait.call, &arguments, remote) {
         // The kernel shows this as a disk wait.
         (wait.state, wait.call) = (State::Blocked, "vfork".to_owned());

@@ -1,5 +1,6 @@
 //! The data that passes between stages. No I/O.
 
+mod disturbance;
 pub mod observation;
 pub mod record;
 pub mod recording;

@@ -266,6 +266,7 @@ pub enum StackEnd {
     Damaged = 14,
     Other = 15,
     Spared = 16,
+    MaybeInTransfer = 17,
 }
 
 impl StackEnd {
@@ -288,6 +289,7 @@ impl StackEnd {
             Self::Damaged => "capture damaged",
             Self::Other => "unknown reason",
             Self::Spared => "spared a stop",
+            Self::MaybeInTransfer => "a stop might cut a transfer",
         })
     }
 
@@ -369,6 +371,36 @@ pub struct Costs {
     pub sampler_cpu_ns: u64,
     #[prost(message, repeated, tag = "11")]
     pub rings: Vec<RingCosts>,
+    #[prost(message, repeated, tag = "12")]
+    pub disturbances: Vec<Disturbance>,
+}
+
+/// Calls of one name whose result tracing was seen to change in one way.
+#[derive(Clone, PartialEq, Message)]
+pub struct Disturbance {
+    #[prost(enumeration = "DisturbanceKind", tag = "1")]
+    pub kind: i32,
+    #[prost(string, tag = "2")]
+    pub call: String,
+    #[prost(uint64, tag = "3")]
+    pub count: u64,
+    /// The first process that it happened to.
+    #[prost(int32, tag = "4")]
+    pub pid: Pid,
+    #[prost(string, tag = "5")]
+    pub process_name: String,
+}
+
+/// What happened to a call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Enumeration)]
+#[repr(i32)]
+pub enum DisturbanceKind {
+    /// It failed with EINTR, and can't safely be made again.
+    Failed = 0,
+    /// It failed with EINTR a second time, and has a timeout that a restart would renew.
+    FailedAgain = 1,
+    CutByStop = 2,
+    CutByIgnoredSignal = 3,
 }
 
 /// The losses of one CPU's perf ring.

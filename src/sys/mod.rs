@@ -5,6 +5,7 @@
 pub mod authentication;
 pub mod budget;
 pub mod clock;
+pub mod descriptor;
 pub mod files;
 pub mod inbox;
 pub mod maps;

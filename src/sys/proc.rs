@@ -6,6 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::str::FromStr;
 
 use super::files::Allowance;
+use crate::arch::Call;
 use crate::model::Pid;
 use crate::model::text::printable_bytes;
 
@@ -69,6 +70,14 @@ pub struct Entry {
     pub pc: u64,
 }
 
+/// From a thread's `io`. A read or a write counts once it has returned; `send` and `recv` never do.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct IoCount {
+    pub reads: u64,
+    pub writes: u64,
+    pub bytes_written: u64,
+}
+
 /// A `status` file.
 pub struct Status(String);
 
@@ -76,6 +85,19 @@ impl RunCount {
     /// Time on a CPU or waiting for one.
     pub fn runnable_ns(self) -> u64 {
         self.run_ns.saturating_add(self.queued_ns)
+    }
+}
+
+impl Entry {
+    pub fn as_call(&self) -> Option<Call> {
+        let (number, arguments) = self.call?;
+        Some(Call {
+            number,
+            arguments,
+            pc: self.pc,
+            sp: self.sp,
+            result: 0,
+        })
     }
 }
 
@@ -110,16 +132,29 @@ impl Task {
         read_text(&self.path("status")).map(Status)
     }
 
+    /// Like `status`, for a thread that is asked often.
+    pub fn status_through(self, file: &mut TaskFile) -> io::Result<Status> {
+        const USUAL_LIMIT: usize = 4096;
+        match file.read(self, "status", &mut [0; USUAL_LIMIT])? {
+            cut if cut.len() == USUAL_LIMIT => self.status(),
+            whole => Ok(Status::of(whole)),
+        }
+    }
+
+    pub fn io(self, file: &mut TaskFile) -> io::Result<IoCount> {
+        let fields = Status::of(file.read(self, "io", &mut [0; 256])?);
+        let count = |name| fields.number(name).ok_or_else(malformed);
+        Ok(IoCount {
+            reads: count("syscr")?,
+            writes: count("syscw")?,
+            bytes_written: count("wchar")?,
+        })
+    }
+
     /// What a descriptor refers to: a path, or a name such as `pipe:[4711]`.
     pub fn descriptor(self, fd: i32) -> Option<String> {
         let target = std::fs::read_link(self.path(&format!("fd/{fd}"))).ok()?;
         Some(printable_bytes(target.as_os_str().as_encoded_bytes()))
-    }
-
-    /// The `O_*` flags of a descriptor.
-    pub fn descriptor_flags(self, fd: i32) -> Option<i32> {
-        let info = Status(read_text(&self.path(&format!("fdinfo/{fd}"))).ok()?);
-        i32::from_str_radix(info.field("flags")?, 8).ok()
     }
 }
 
@@ -129,8 +164,12 @@ impl Status {
         read_text(path).map(Self)
     }
 
+    fn of(bytes: &[u8]) -> Self {
+        Self(String::from_utf8_lossy(bytes).into_owned())
+    }
+
     pub fn field(&self, name: &str) -> Option<&str> {
-        let mut lines = self.0.split('\n');
+        let mut lines = self.0.rsplit('\n');
         lines.find_map(|line| Some(line.strip_prefix(name)?.strip_prefix(':')?.trim()))
     }
 
@@ -143,6 +182,20 @@ impl Status {
     pub fn has_bit(&self, name: &str, bit: u32) -> bool {
         let mask = self.field(name).map(|hex| u64::from_str_radix(hex, 16));
         matches!(mask, Some(Ok(mask)) if mask.checked_shr(bit).unwrap_or(0) & 1 == 1)
+    }
+
+    /// The letter that `stat` gives too.
+    pub fn state(&self) -> Option<u8> {
+        self.field("State")?.bytes().next()
+    }
+
+    /// How often the thread has left a CPU: to sleep or stop, and because it was preempted.
+    pub fn switches(&self) -> (u64, u64) {
+        let count = |name| self.number(name).unwrap_or(0);
+        (
+            count("voluntary_ctxt_switches"),
+            count("nonvoluntary_ctxt_switches"),
+        )
     }
 
     /// The thread's id as its own pid namespace numbers it.
@@ -161,11 +214,9 @@ impl Status {
 
     /// Stands in for `schedstat` on a kernel without it.
     pub fn run_count(&self) -> RunCount {
-        let count = |name| self.number::<u64>(name).unwrap_or(0);
-        let running = self.field("State").is_some_and(|s| s.starts_with('R'));
-        let switches = count("voluntary_ctxt_switches") + count("nonvoluntary_ctxt_switches");
+        let (sleeps, preemptions) = self.switches();
         RunCount {
-            switches: switches * 2 + u64::from(running),
+            switches: (sleeps + preemptions) * 2 + u64::from(self.state() == Some(b'R')),
             ..RunCount::default()
         }
     }

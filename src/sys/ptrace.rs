@@ -37,8 +37,8 @@ pub fn interrupt(tid: Pid) -> Result<()> {
     ptrace::interrupt(nix::unistd::Pid::from_raw(tid))
 }
 
-/// At an exec stop: the id that the thread had before.
-pub fn former_tid(tid: Pid) -> Result<Pid> {
+/// At an exec stop, the id that the thread had before. At a fork's, the child.
+pub fn event_tid(tid: Pid) -> Result<Pid> {
     Ok(ptrace::getevent(nix::unistd::Pid::from_raw(tid))? as Pid)
 }
 

@@ -7,15 +7,20 @@ use nix::sys::socket::{AddressFamily, SockaddrLike, SockaddrStorage};
 use nix::sys::socket::{getsockname, getsockopt, sockopt};
 
 use super::clock::{MICROSECOND, SECOND};
-use crate::model::Pid;
+use super::proc::Task;
 
 /// A copy of a target's descriptor.
 pub struct Socket(OwnedFd);
 
 impl Socket {
     /// Needs Linux 5.6, and many containers refuse it.
-    pub fn borrow(pid: Pid, fd: i32) -> nix::Result<Self> {
-        let process = new_descriptor(libc::SYS_pidfd_open, pid, 0)?;
+    pub fn borrow(task: Task, fd: i32) -> nix::Result<Self> {
+        // The kernel tags a socket with the class and the priority of whoever receives it.
+        let own = network_cgroups("/proc/thread-self/cgroup");
+        if !own.is_empty() && own != network_cgroups(&task.path("cgroup")) {
+            return Err(Errno::EXDEV);
+        }
+        let process = new_descriptor(libc::SYS_pidfd_open, task.pid, 0)?;
         new_descriptor(libc::SYS_pidfd_getfd, process.as_raw_fd(), fd).map(Self)
     }
 
@@ -50,6 +55,17 @@ impl Socket {
         let address = getsockname::<SockaddrStorage>(self.0.as_raw_fd());
         address.is_ok_and(|address| address.family() == Some(AddressFamily::Unix))
     }
+}
+
+/// The lines for `net_cls` and `net_prio`, which exist only in version 1 hierarchies.
+fn network_cgroups(path: &str) -> Vec<Vec<u8>> {
+    let text = std::fs::read(path).unwrap_or_default();
+    let is_network = |line: &&[u8]| {
+        let controllers = line.split(|&byte| byte == b':').nth(1).unwrap_or_default();
+        (controllers.split(|&byte| byte == b',')).any(|name| name.starts_with(b"net_"))
+    };
+    let lines = text.split(|&byte| byte == b'\n');
+    lines.filter(is_network).map(<[u8]>::to_vec).collect()
 }
 
 fn new_descriptor(call: libc::c_long, first: i32, second: i32) -> nix::Result<OwnedFd> {

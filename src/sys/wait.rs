@@ -27,6 +27,12 @@ pub fn peek_any() -> Option<(Pid, Report)> {
     )
 }
 
+/// Like [`peek_any`], but looks past the tracees that have ended.
+pub fn peek_any_stop() -> Option<(Pid, Report)> {
+    let flags = libc::WNOWAIT | libc::WSTOPPED | libc::__WNOTHREAD;
+    wait(libc::P_ALL, 0, flags)
+}
+
 /// Consumes the report of a thread that has ended, which hands it on to its real parent.
 pub fn reap(tid: Pid) {
     wait(libc::P_PID, tid, libc::WEXITED);

@@ -91,9 +91,7 @@ impl Snapshot {
                 .sort_by_key(|thread| (thread.tid != process.pid, thread.tid));
         }
         warnings.extend(recording.warnings.iter().cloned());
-        if recording.costs.cut_transfers > 0 {
-            warnings.push("a stop cut a system call short".to_owned());
-        }
+        warnings.extend(recording.costs.disturbance_warnings());
         Self {
             deadlocks: cycles(&processes),
             processes,

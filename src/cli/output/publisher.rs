@@ -99,6 +99,8 @@ impl Publisher {
         }
         if !self.quiet {
             summary.print();
+        } else {
+            (summary.disturbances.iter()).for_each(|text| terminal::warn(text));
         }
         written_files
     }

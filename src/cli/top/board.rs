@@ -59,7 +59,8 @@ impl Board {
             samples,
             functions,
             threads,
-            warning: recording.warnings.last().cloned(),
+            warning: (recording.costs.disturbance_warnings().pop())
+                .or(recording.warnings.last().cloned()),
         }
     }
 }

@@ -11,8 +11,10 @@ pub enum Event {
     Signal(i32),
     /// It is entering or leaving a system call.
     Call,
-    /// It has made a thread or a process, which reports by itself.
-    Spawn,
+    /// It has made a thread, which reports by itself.
+    Clone,
+    /// It has made a process, which reports by itself.
+    Fork,
     Exec,
 }
 
@@ -25,7 +27,8 @@ impl Event {
             (libc::PTRACE_EVENT_STOP, libc::SIGTRAP) => Self::Trap,
             (libc::PTRACE_EVENT_STOP, signal) => Self::GroupStop(signal),
             (libc::PTRACE_EVENT_EXEC, _) => Self::Exec,
-            _ => Self::Spawn,
+            (libc::PTRACE_EVENT_FORK | libc::PTRACE_EVENT_VFORK, _) => Self::Fork,
+            _ => Self::Clone,
         }
     }
 }
@@ -42,7 +45,8 @@ mod tests {
             (0x0085, Event::Call),
             (0x8005, Event::Trap),
             (0x8014, Event::GroupStop(libc::SIGTSTP)),
-            (0x0205, Event::Spawn),
+            (0x0205, Event::Fork),
+            (0x0305, Event::Clone),
             (0x0405, Event::Exec),
         ] {
             assert_eq!(Event::decode(status), event);

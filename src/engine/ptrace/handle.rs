@@ -5,22 +5,20 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::event::Event;
 use super::lifecycle::{Edit, Facts};
 use super::stop::Stop;
-use super::{Tracer, cuts, family, init};
+use super::transfers::Transfer;
+use super::{Tracer, family, init};
 use crate::arch::{CALL_INSTRUCTION, SP};
 use crate::engine::copy::LARGEST_PLAIN_COPY;
 use crate::engine::job::{Due, Job};
-use crate::engine::targets;
+use crate::engine::{Backend, targets};
 use crate::model::Pid;
 use crate::model::observation::{Stack, StackCopy, Wait};
-use crate::model::record::State;
+use crate::model::record::{DisturbanceKind, State};
 use crate::model::registers::Registers;
 use crate::sys::clock;
 use crate::sys::proc::{Entry, Task};
 use crate::sys::ptrace::{self, Release};
 use crate::sys::wait::{self, Report};
-
-const CONCEDED: &str = "a socket call in {} failed with EINTR: its timeout can't be read here, \
-    so it can't safely be restarted; allow pidfd_getfd, or use --engine perf";
 
 /// A stack that has been copied but not sent.
 pub struct Taken {
@@ -36,14 +34,19 @@ impl Tracer {
     pub(super) fn handle(&mut self, job: &mut Job, tid: Pid, report: Report) {
         match report {
             Report::Stopped(status) => self.on_stop(job, tid, Event::decode(status)),
+            Report::Ended if self.zombies.contains_key(&tid) => {}
             Report::Ended => {
                 self.event_at = clock::now();
+                self.settle(job, tid);
                 self.forget(tid);
                 job.end_thread(tid);
-                // The command's status is for the thread that started it.
-                match job.command == Some(tid) {
-                    true => job.has_command_ended = true,
-                    false => wait::reap(tid),
+                if job.command == Some(tid) {
+                    // Its status is for the thread that started it.
+                    job.has_command_ended = true;
+                } else if job.processes.contains_key(&tid) {
+                    self.reap_process(job, tid);
+                } else {
+                    wait::reap(tid);
                 }
                 job.end_process(tid);
                 self.vigil.expect_more();
@@ -52,7 +55,7 @@ impl Tracer {
     }
 
     fn forget(&mut self, tid: Pid) {
-        self.asked.remove(&tid);
+        self.awaited.remove(&tid);
         let deadline = (self.tracees.remove(&tid)).and_then(|tracee| tracee.state.deadline());
         self.deadlines.remove(&(deadline.unwrap_or(0), tid));
     }
@@ -70,11 +73,23 @@ impl Tracer {
             event = Event::Trap;
         }
         let is_new = !self.tracees.contains_key(&tid) && event != Event::Exec;
+        let mut inherited = None;
         if event == Event::Exec {
             wait::acknowledge_exec(tid);
             // The thread has taken over the leader's id, and the leader is gone without a word.
-            self.forget(ptrace::former_tid(tid).unwrap_or(tid));
+            let former = ptrace::event_tid(tid).unwrap_or(tid);
+            let clearance = self
+                .tracees
+                .get_mut(&former)
+                .map(|it| it.clearance.after_exec());
+            self.forget(former);
             self.forget(tid);
+            inherited = clearance;
+        }
+        if event == Event::Fork
+            && let Ok(child) = ptrace::event_tid(tid)
+        {
+            self.forking_threads.insert(child, tid);
         }
         let is_unwanted = is_new && !self.with_children && ptrace::is_leader(tid);
         if is_unwanted || event == Event::Exec && stop.is_foreign() {
@@ -89,29 +104,63 @@ impl Tracer {
         let is_due = event != Event::Exec && job.thread(tid).is_some_and(|t| t.due.is_some());
         let registers = is_due.then(|| stop.registers()).flatten();
         let taken = registers.and_then(|at| copy_stack(job, tid, at.for_unwinding()));
-        let tracee = self.add(tid);
-        let (deadline_before, was_interrupted) =
-            (tracee.state.deadline(), tracee.state.is_interrupted);
-        let actions = tracee.state.on(event, &mut stop);
+        let tracee = self.tracees.entry(tid).or_default();
+        if let Some(clearance) = inherited {
+            tracee.clearance = clearance;
+        }
+        let (deadline_before, now) = (tracee.state.deadline(), clock::now());
+        tracee.clearance.note_stop();
+        tracee.inquiry = None;
+        if is_new || event == Event::Exec {
+            tracee.guard.at_birth(&mut self.allowances, now);
+        } else if taken.as_ref().is_some_and(Taken::is_running) {
+            tracee.guard.at_sample();
+        }
+        let entering = (event == Event::Call && !tracee.state.is_inside_call())
+            .then(|| stop.call())
+            .flatten();
+        if let Some((call, true)) = entering.filter(|_| tracee.guard.is_on() && !self.guards_all) {
+            if Transfer::of(stop.task, call).is_large() {
+                tracee.clearance.note_large(now);
+            }
+            let makes_transfers = tracee.clearance.makes_transfers(now);
+            (tracee.guard).at_call(makes_transfers, &mut self.allowances, now);
+        } else if tracee.clearance.makes_transfers(now) {
+            tracee.guard.for_transfers(&self.allowances, now);
+        }
+        tracee.state.guards = self.guards_all || tracee.guard.is_on();
+        let mut actions = tracee.state.on(event, &mut stop);
+        if let Some(Edit::Repeat(_, wasted_ns)) = actions.edit {
+            tracee.guard.at_repeat(wasted_ns);
+        }
+        if let Some((DisturbanceKind::CutByStop | DisturbanceKind::Failed, _)) = actions.disturbance
+        {
+            tracee.clearance.note_cut();
+            tracee.guard.for_transfers(&self.allowances, now);
+            if let (true, Release::Continue(signal)) = (tracee.guard.is_on(), actions.release) {
+                (tracee.state.guards, actions.release) = (true, Release::ToCall(signal));
+            }
+        }
+        if tracee.state.guards {
+            self.awaited.insert(tid);
+        }
         let is_entry = event == Event::Call && tracee.state.is_inside_call();
         if is_entry || !tracee.state.is_inside_call() {
             let registers = is_entry.then(|| stop.registers()).flatten();
             tracee.at_entry = registers.map(|registers| Box::new(registers.for_unwinding()));
         }
         let deadline = tracee.state.deadline();
-        let may_cut = match event {
-            Event::Call => was_interrupted && !is_entry,
-            _ => matches!(event, Event::Trap | Event::Signal(_)) && !is_new,
-        };
-        // Once released, a thread that is upset by a cut may close the file or exit.
-        let is_cut = may_cut
-            && (stop.finished_transfer()).is_some_and(|call| cuts::was_cut(stop.task, &call))
-            && !matches!(event, Event::Signal(signal) if stop.has_handler(signal));
+        let is_guarded = tracee.state.guards;
         // The thread may take this CPU as soon as it is released.
         let released_at = clock::now();
         stop.carry_out(actions);
 
-        if event != Event::Trap || is_new || actions.release != Release::Continue(0) {
+        let is_awaited = match event {
+            Event::Trap => is_guarded || actions.release == Release::Continue(0),
+            Event::Call => is_guarded,
+            _ => false,
+        };
+        if is_new || !is_awaited {
             self.event_at = released_at;
         }
 
@@ -122,19 +171,20 @@ impl Tracer {
         self.deadlines.remove(&(deadline_before.unwrap_or(0), tid));
         self.deadlines
             .extend(deadline.map(|deadline| (deadline, tid)));
-        if matches!(actions.edit, Some(Edit::Concede(_))) {
-            job.warn("conceded", pid, CONCEDED);
+        if let Some((kind, call)) = actions.disturbance {
+            job.note_disturbance(pid, kind, call.number);
         }
         match event {
             _ if is_new => family::adopt(job, tid, stop.sp()),
             Event::Exec => family::note_exec(job, tid),
             _ => {}
         }
-        if is_new || matches!(event, Event::Spawn | Event::Signal(libc::SIGCHLD)) {
+        let is_birth_or_death = matches!(
+            event,
+            Event::Clone | Event::Fork | Event::Signal(libc::SIGCHLD)
+        );
+        if is_new || is_birth_or_death || event == Event::Call && is_guarded {
             self.vigil.expect_more();
-        }
-        if is_cut {
-            cuts::note(job, pid, event);
         }
         if job.command == Some(pid) {
             tell_of_command(job, event);
@@ -191,6 +241,10 @@ fn is_still_at(entry: &Entry, registers: &Registers) -> bool {
 }
 
 impl Taken {
+    fn is_running(&self) -> bool {
+        self.wait.state == State::Running
+    }
+
     pub fn send(self, job: &mut Job) {
         if let Some(process) = job.processes.get_mut(&self.task.pid)
             && !process.memory.has_code_at(self.copy.registers.pc)

@@ -4,13 +4,16 @@ use proptest::prelude::*;
 
 use super::event::Event::{self, *};
 use super::lifecycle::{Actions, Edit, Facts, Limit, State};
+use super::transfers::Shortfall;
 use crate::arch;
+use crate::model::record::DisturbanceKind;
 use crate::sys::ptrace::Release::{self, *};
 use crate::testing::for_all;
 
 const HANDLED: i32 = libc::SIGUSR1;
 const IGNORED: i32 = libc::SIGCHLD;
 const EINTR: i64 = -libc::EINTR as i64;
+const SHORT: i64 = 65536;
 const TIMED_OUT: i64 = -libc::EAGAIN as i64;
 
 /// Where the thread is at a stop.
@@ -26,6 +29,8 @@ struct Scripted {
     limit: Limit,
     now: u64,
     at: At,
+    shortfall: Option<Shortfall>,
+    has_seccomp: bool,
 }
 
 impl Facts for Scripted {
@@ -33,21 +38,27 @@ impl Facts for Scripted {
         self.now
     }
     fn call(&mut self) -> Option<(arch::Call, bool)> {
-        let result = if let At::Exit(result) = self.at {
-            result
-        } else {
-            0
+        let result = match self.at {
+            At::Exit(result) => result,
+            _ => self.call.result,
         };
-        Some((
-            arch::Call {
-                result,
-                ..self.call
-            },
-            self.at == At::Entry,
-        ))
+        let call = arch::Call {
+            result,
+            ..self.call
+        };
+        Some((call, self.at == At::Entry))
     }
     fn interrupted_call(&mut self) -> Option<arch::Call> {
         (self.at == At::Exit(EINTR)).then_some(self.call)
+    }
+    fn short_transfer(&mut self) -> Option<(arch::Call, Shortfall)> {
+        Some(self.call).zip(self.shortfall.filter(|_| self.at == At::Exit(SHORT)))
+    }
+    fn restarting_call(&mut self) -> Option<arch::Call> {
+        None
+    }
+    fn is_ignored(&mut self, signal: i32) -> bool {
+        signal == IGNORED
     }
     fn has_handler(&mut self, signal: i32) -> bool {
         signal == HANDLED
@@ -56,13 +67,14 @@ impl Facts for Scripted {
         self.limit
     }
     fn may_skip_calls(&mut self) -> bool {
-        true
+        !self.has_seccomp
     }
 }
 
 fn thread_in(number: i64, limit: Limit) -> Scripted {
     let call = arch::Call {
         number,
+        result: EINTR,
         ..Default::default()
     };
     Scripted {
@@ -70,7 +82,15 @@ fn thread_in(number: i64, limit: Limit) -> Scripted {
         limit,
         now: 0,
         at: At::UserCode,
+        shortfall: None,
+        has_seccomp: false,
     }
+}
+
+fn guarded(guards: bool) -> State {
+    let mut state = State::default();
+    state.guards = guards;
+    state
 }
 
 /// The time, the event, where the thread is; then the edit and the release expected.
@@ -155,7 +175,7 @@ fn a_timeout_that_cannot_be_read_is_renewed_only_once() {
 #[test]
 #[rustfmt::skip]
 fn a_guarded_transfer_that_raced_with_an_interrupt_starts_over() {
-    let (mut state, mut thread) = (State::new(true), thread_in(libc::SYS_write, Limit::Forever));
+    let (mut state, mut thread) = (guarded(true), thread_in(libc::SYS_write, Limit::Forever));
     let skip = Some(Edit::Skip(thread.call));
     state.is_interrupted = true;
     check(&mut state, &mut thread, &[
@@ -167,22 +187,83 @@ fn a_guarded_transfer_that_raced_with_an_interrupt_starts_over() {
 }
 
 #[test]
-fn calls_that_are_not_listed_are_left_alone() {
-    let steps = [(0, Trap, At::Exit(EINTR), None, Continue(0))];
-    let mut thread = thread_in(libc::SYS_close, Limit::Forever);
-    check(&mut State::default(), &mut thread, &steps);
+#[rustfmt::skip]
+fn under_seccomp_it_is_made_to_fail_and_then_made_again() {
+    let (mut state, mut thread) = (State::default(), thread_in(libc::SYS_write, Limit::Forever));
+    let (spoil, repeat) = (Some(Edit::Spoil(thread.call, 1)), Some(Edit::Repeat(thread.call, 0)));
+    (state.is_interrupted, thread.has_seccomp) = (true, true);
+    check(&mut state, &mut thread, &[
+        (0, Call, At::Entry,                      spoil,  ToCall(0)),
+        (1, Call, At::Exit(-libc::EFAULT as i64), repeat, Continue(0)),
+    ]);
+}
+
+#[test]
+#[rustfmt::skip]
+fn a_file_call_is_restarted_only_if_tracing_made_it_fail() {
+    let (mut state, mut thread) = (guarded(true), thread_in(libc::SYS_statx, Limit::Forever));
+    let restart = Some(Edit::Restart(thread.call));
+    thread.has_seccomp = true;
+    for is_ours in [false, true] {
+        state.is_interrupted = is_ours;
+        check(&mut state, &mut thread, &[
+            (0, Call, At::Entry,       None, ToCall(0)),
+            (1, Call, At::Exit(EINTR), None, ToCall(0)),
+        ]);
+        assert_eq!(state.is_interrupted, is_ours);
+    }
+    check(&mut state, &mut thread, &[(2, Trap, At::Exit(EINTR), restart, ToCall(0))]);
+}
+
+#[test]
+#[rustfmt::skip]
+fn a_read_that_only_fills_a_buffer_is_repeated_and_followed_to_its_end() {
+    let (mut state, mut thread) = (State::default(), thread_in(libc::SYS_read, Limit::Forever));
+    let repeat = Some(Edit::Repeat(thread.call, 7));
+    (state.is_interrupted, thread.shortfall) = (true, Some(Shortfall::Repeatable(7)));
+    check(&mut state, &mut thread, &[
+        (0, Trap,            At::Exit(SHORT),     repeat, ToCall(0)),
+        (1, Call,            At::Entry,           None,   ToCall(0)),
+        (2, Call,            At::Exit(SHORT),     None,   Continue(0)),
+        (3, Signal(IGNORED), At::Exit(SHORT),     repeat, ToCall(IGNORED)),
+        (4, Call,            At::Entry,           None,   ToCall(0)),
+        (5, Call,            At::Exit(2 * SHORT), None,   Continue(0)),
+    ]);
+}
+
+#[test]
+#[rustfmt::skip]
+fn what_cannot_be_undone_is_reported_once_and_only_if_tracing_did_it() {
+    use DisturbanceKind::*;
+    let (write, close) = ((libc::SYS_write, SHORT), (libc::SYS_close, EINTR));
+    for ((number, result), events, expected) in [
+        (write, &[Trap, Signal(IGNORED)][..],                       vec![CutByStop]),
+        (write, &[Signal(IGNORED)],                                 vec![CutByIgnoredSignal]),
+        (write, &[Signal(HANDLED)],                                 vec![]),
+        (write, &[Signal(libc::SIGTERM)],                           vec![]),
+        (write, &[GroupStop(libc::SIGTSTP), Trap, Signal(IGNORED)], vec![]),
+        (close, &[Trap],                                            vec![Failed]),
+        (close, &[Signal(HANDLED)],                                 vec![]),
+    ] {
+        let (mut state, mut thread) = (State::default(), thread_in(number, Limit::Forever));
+        (thread.at, thread.shortfall) = (At::Exit(result), Some(Shortfall::Final));
+        state.is_interrupted = true;
+        let actions = events.iter().map(|&event| state.on(event, &mut thread));
+        let reported = actions.inspect(|it| assert_eq!(it.edit, None)).filter_map(|it| it.disturbance);
+        assert_eq!(Vec::from_iter(reported.map(|it| it.0)), expected, "{events:?}");
+    }
 }
 
 #[test]
 fn in_any_order_each_stop_has_one_release_and_no_timeout_is_early() {
     use prop::sample::select;
-    let events = [Trap, Call, Call, Spawn, Exec, GroupStop(libc::SIGTSTP)];
+    let events = [Trap, Call, Call, Fork, Exec, GroupStop(libc::SIGTSTP)];
     let events = [&events[..], &[Signal(HANDLED), Signal(IGNORED), Signal(40)]].concat();
     let places = vec![At::UserCode, At::Entry, At::Exit(0), At::Exit(EINTR)];
     let step = (select(events), select(places), 0..40u64, any::<bool>());
     let runs = (any::<bool>(), prop::collection::vec(step, 0..60));
     for_all(runs, |(guards, steps)| {
-        let mut state = State::new(guards);
+        let mut state = guarded(guards);
         let mut thread = thread_in(libc::SYS_read, Limit::After(100, TIMED_OUT));
         let mut first_restart = None;
         for (event, at, delay, interrupted) in steps {

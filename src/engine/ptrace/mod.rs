@@ -1,16 +1,20 @@
 //! The backend that stops running threads with ptrace.
 
-mod cuts;
+mod clearance;
 mod event;
 mod family;
+mod guard;
 mod handle;
 mod init;
+mod inquiry;
 mod lifecycle;
 #[cfg(test)]
 mod lifecycle_tests;
+mod reap;
 mod seize;
 mod stop;
 mod timeouts;
+mod transfers;
 mod vigil;
 
 use std::collections::BTreeSet;
@@ -21,12 +25,16 @@ use nix::sys::signal::Signal;
 use nix::sys::signalfd::SignalFd;
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use self::clearance::Clearance;
+use self::guard::{Allowances, Guard};
+use self::inquiry::{Inquiry, LookFiles, SeenWrite};
 use self::lifecycle::{Limit, State};
+use self::reap::Zombie;
+use self::transfers::{Risk, Transfer};
 use self::vigil::Vigil;
-use super::calls::{self, Effect};
+use super::calls::{self, Effect, Subject};
 use super::job::{Due, Job};
 use super::{Backend, Settings, refusal};
-use crate::arch::Call;
 use crate::model::Pid;
 use crate::model::observation::{Stack, Wait};
 use crate::model::record::{self, StackEnd};
@@ -56,20 +64,34 @@ pub struct Tracer {
     child_signals: SignalFd,
     /// When restarted calls are due to time out.
     deadlines: BTreeSet<(u64, Pid)>,
+    /// When threads under an inquiry are to be looked at again.
+    looks: BTreeSet<(u64, Pid)>,
+    zombies: FxHashMap<Pid, Zombie>,
+    /// The thread that forked each process.
+    forking_threads: FxHashMap<Pid, Pid>,
     scan_at: u64,
-    /// Tracees that have been asked to stop, and some that have done so.
-    asked: FxHashSet<Pid>,
-    /// When there was last a report other than a plain sample's.
+    /// Tracees that are guarded or have been asked to stop, and some that no longer are.
+    awaited: FxHashSet<Pid>,
+    /// When there was last a report that was not awaited.
     event_at: u64,
     vigil: Vigil,
+    allowances: Allowances,
     with_children: bool,
-    guards: bool,
+    guards_all: bool,
 }
 
+#[derive(Default)]
 struct Tracee {
     state: State,
     /// The registers at its entry into the call that it is in.
     at_entry: Option<Box<Registers>>,
+    guard: Guard,
+    clearance: Clearance,
+    inquiry: Option<Box<Inquiry>>,
+    files: LookFiles,
+    write: Option<SeenWrite>,
+    /// Its user time when a stop was last considered.
+    user_ticks: Option<u64>,
 }
 
 impl Tracer {
@@ -78,19 +100,16 @@ impl Tracer {
             tracees: FxHashMap::default(),
             child_signals: signals::divert(&Signal::SIGCHLD.into())?,
             deadlines: BTreeSet::new(),
+            looks: BTreeSet::new(),
+            zombies: FxHashMap::default(),
+            forking_threads: FxHashMap::default(),
             scan_at: u64::MAX,
-            asked: FxHashSet::default(),
+            awaited: FxHashSet::default(),
             event_at: 0,
             vigil: Vigil::new(),
+            allowances: Allowances::new(settings.period_ns),
             with_children: settings.with_children,
-            guards: settings.guard_calls,
-        })
-    }
-
-    fn add(&mut self, tid: Pid) -> &mut Tracee {
-        self.tracees.entry(tid).or_insert(Tracee {
-            state: State::new(self.guards),
-            at_entry: None,
+            guards_all: settings.guard_calls,
         })
     }
 
@@ -111,7 +130,14 @@ impl Tracer {
     fn scan(&mut self, job: &mut Job) {
         self.scan_at = u64::MAX;
         for _ in 0..REPORTS_PER_SCAN {
-            match wait::peek_any() {
+            // A zombie that we hold would hide the reports behind it.
+            let has_zombies = !self.zombies.is_empty();
+            let report = match has_zombies {
+                true => wait::peek_any_stop(),
+                false => wait::peek_any(),
+            };
+            match report {
+                None if has_zombies => return self.poll_all(job),
                 Some((tid, report)) if !job.has_command_ended => self.handle(job, tid, report),
                 _ => return,
             }
@@ -124,7 +150,7 @@ impl Tracer {
     fn interrupt(&mut self, tid: Pid) {
         if let Some(tracee) = self.tracees.get_mut(&tid) {
             tracee.state.is_interrupted = ptrace::interrupt(tid).is_ok();
-            self.asked.insert(tid);
+            self.awaited.insert(tid);
         }
     }
 
@@ -132,14 +158,15 @@ impl Tracer {
     fn on_child_signal(&mut self, job: &mut Job, tid: Pid, now: u64) {
         self.poll(job, tid);
         let tracees = &self.tracees;
-        (self.asked).retain(|tid| tracees.get(tid).is_some_and(|it| it.state.is_interrupted));
-        let is_scan_cheaper = (self.asked.len() + 2) * POLL_COST > tracees.len();
+        let is_awaited = |tracee: &Tracee| tracee.state.is_interrupted || tracee.state.guards;
+        (self.awaited).retain(|tid| tracees.get(tid).is_some_and(is_awaited));
+        let is_scan_cheaper = (self.awaited.len() + 2) * POLL_COST > tracees.len();
         let gap = match is_scan_cheaper || now < self.event_at + BURST {
             true => 0,
             false => tracees.len() as u64 * SCAN_GAP_PER_TRACEE,
         };
         if gap > 0 {
-            for tid in self.asked.clone() {
+            for tid in self.awaited.clone() {
                 self.poll(job, tid);
             }
         }
@@ -147,10 +174,11 @@ impl Tracer {
     }
 
     fn request(&mut self, job: &mut Job, tid: Pid, due: Due) {
-        let is_prompt = due.is_prompt;
+        let (is_prompt, blocked_at) = (due.is_prompt, due.blocked.as_ref().map(|it| it.0));
         let Some(thread) = job.thread(tid) else {
             return;
         };
+        let task = thread.task;
         thread.due = Some(due);
         if self.poll(job, tid) {
             return;
@@ -162,9 +190,28 @@ impl Tracer {
             }
             return;
         }
+        let Some(tracee) = self.tracees.get_mut(&tid) else {
+            return;
+        };
+        let is_safe = tracee.state.is_followed() || tracee.state.is_parked;
+        match blocked_at {
+            None if !is_safe => self.inquire(job, tid),
+            // It has woken since, and may be anywhere.
+            Some(at) if !is_safe && tracee.files.entry(task).is_none_or(|it| it.sp != at.sp) => {
+                job.thread(tid).into_iter().for_each(|it| it.due = None);
+            }
+            _ => self.interrupt_for_sample(job, tid, is_prompt),
+        }
+    }
+
+    fn interrupt_for_sample(&mut self, job: &mut Job, tid: Pid, is_prompt: bool) {
         self.interrupt(tid);
         let until = clock::now() + SPIN;
         while is_prompt && !self.poll(job, tid) && clock::now() < until {}
+    }
+
+    fn is_inquiring(&self, tid: Pid) -> bool {
+        (self.tracees.get(&tid)).is_some_and(|tracee| tracee.inquiry.is_some())
     }
 }
 
@@ -177,14 +224,15 @@ impl Backend for Tracer {
         if self.vigil.is_kept() {
             return 0;
         }
-        let deadline = self.deadlines.first().map_or(u64::MAX, |&(time, _)| time);
-        deadline.min(self.scan_at)
+        let timers = [&self.deadlines, &self.looks].map(|timers| timers.first().map(|it| it.0));
+        let retries = self.zombies.values().map(|zombie| zombie.retry_at);
+        (timers.into_iter().flatten().chain(retries)).fold(self.scan_at, u64::min)
     }
 
     fn await_exec(&mut self, pid: Pid) -> Result<()> {
         let seized = ptrace::seize(pid, self.with_children);
         seized.map_err(|errno| refusal::explain(Task::leader(pid), errno))?;
-        self.add(pid);
+        self.tracees.entry(pid).or_default();
         Ok(())
     }
 
@@ -195,7 +243,7 @@ impl Backend for Tracer {
             job.found_process(pid, &stat);
         }
         for tid in seized {
-            self.add(tid);
+            self.tracees.entry(tid).or_default();
             job.start_thread(Task { pid, tid }, None);
         }
         Ok(())
@@ -215,6 +263,16 @@ impl Backend for Tracer {
                 self.interrupt(tid);
             }
         }
+        while let Some(&(time, tid)) = self.looks.first().filter(|first| first.0 <= now) {
+            self.looks.remove(&(time, tid));
+            if self.is_inquiring(tid) && !self.poll(job, tid) {
+                self.inquire(job, tid);
+            }
+        }
+        let due = self.zombies.iter().filter(|(_, it)| it.retry_at <= now);
+        for pid in due.map(|(&pid, _)| pid).collect::<Vec<_>>() {
+            self.reap_process(job, pid);
+        }
     }
 
     fn sample_running(&mut self, job: &mut Job, tid: Pid, due: Due) {
@@ -230,8 +288,32 @@ impl Backend for Tracer {
             .as_ref()
             .is_some_and(|latest| latest.0 == since);
         if !self.poll(job, tid) && is_late && !is_covered {
-            give_up(job, tid, since);
+            self.settle(job, tid);
+            if job.thread(tid).is_some_and(|thread| thread.due.is_some()) {
+                give_up(job, tid, since);
+            }
         }
+    }
+
+    fn settle(&mut self, job: &mut Job, tid: Pid) {
+        if self.is_inquiring(tid) {
+            self.close_inquiry(job, tid, Stack::Missing(StackEnd::MaybeInTransfer));
+        }
+    }
+
+    fn is_busy(&self) -> bool {
+        !self.looks.is_empty()
+    }
+
+    fn note_asleep(&mut self, task: Task, entry: &Entry, state: record::State, switches: u64) {
+        if let Some(tracee) = self.tracees.get_mut(&task.tid) {
+            tracee.note_asleep(task, entry, state, switches);
+        }
+    }
+
+    fn confirm_asleep(&mut self, task: Task, has_run: bool) -> bool {
+        let tracee = self.tracees.get_mut(&task.tid);
+        tracee.map_or(!has_run, |tracee| tracee.confirm_asleep(task, has_run))
     }
 
     fn stop_blocked(&mut self, job: &mut Job, tid: Pid, due: Due) {
@@ -239,8 +321,13 @@ impl Backend for Tracer {
         else {
             return;
         };
-        let is_parked = self.tracees.get(&tid).is_some_and(|t| t.state.is_parked);
-        if is_parked || wait.state == record::State::Blocked && survives_stop(task, entry) {
+        let Some(tracee) = self.tracees.get_mut(&tid) else {
+            return;
+        };
+        let is_safe = wait.state == record::State::Blocked
+            && !tracee.clearance.makes_transfers(clock::now())
+            && survives_stop(task, entry);
+        if tracee.state.is_parked || is_safe {
             self.request(job, tid, due);
         }
     }
@@ -261,6 +348,9 @@ impl Backend for Tracer {
             } else {
                 LAST_PATIENCE
             };
+        for (_, tid) in std::mem::take(&mut self.looks) {
+            self.settle(job, tid);
+        }
         self.poll_all(job);
         loop {
             let interrupted = self.tracees.iter().filter(|(_, t)| t.state.is_interrupted);
@@ -294,17 +384,14 @@ fn can_stop_soon(tid: Pid) -> bool {
 
 /// Whether a thread that is asleep here would not notice a stop.
 fn survives_stop(task: Task, entry: &Entry) -> bool {
-    let Some((number, arguments)) = entry.call else {
+    let Some(call) = entry.as_call() else {
         return false;
     };
-    let call = Call {
-        number,
-        arguments,
-        ..Call::default()
+    let (traits, transfer) = (calls::traits(call.number), Transfer::of(task, call));
+    let resumes = match (traits.effect, traits.subject) {
+        (Effect::Resumes, _) | (_, Subject::PollSet | Subject::SelectSet) => true,
+        (Effect::Fails(..), _) => timeouts::limit(task, &call) != Limit::Unknown,
+        (Effect::MayFail(..) | Effect::Unknown, _) => false,
     };
-    let traits = calls::traits(number);
-    traits.effect != Effect::Unknown
-        && !traits.may_be_partway(&arguments)
-        && !cuts::is_gathering(task, &call)
-        && timeouts::limit(task, &call) != Limit::Unknown
+    resumes && transfer.risk_asleep(true) == Risk::None && !transfer.is_gathering()
 }

@@ -82,9 +82,7 @@ fn seize_threads(pid: Pid, with_children: bool, progress: &AtomicUsize) -> Resul
 /// Whether a thread is alive and not yet ours.
 fn needs_seizing(task: Task) -> bool {
     task.status().is_ok_and(|status| {
-        let is_dead = status
-            .field("State")
-            .is_none_or(|s| s.starts_with(['Z', 'X']));
+        let is_dead = matches!(status.state(), None | Some(b'Z' | b'X'));
         !is_dead && status.number("TracerPid") != Some(nix::unistd::gettid().as_raw())
     })
 }

@@ -1,9 +1,10 @@
 //! A stopped thread: answers the lifecycle's questions and carries out its actions.
 
 use super::lifecycle::{Actions, Edit, Facts, Limit};
-use super::{cuts, timeouts};
+use super::timeouts;
+use super::transfers::{Shortfall, Transfer};
 use crate::arch::{self, CALL_INSTRUCTION, Call, UserRegisters};
-use crate::engine::calls::{self, Effect};
+use crate::engine::calls;
 use crate::model::Pid;
 use crate::sys::memory::Remote;
 use crate::sys::proc::{Status, Task, TaskFile};
@@ -45,13 +46,6 @@ impl Stop {
         self.is_foreign
     }
 
-    /// The transfer that the thread is leaving, if the stop may have cut it short and the registers
-    /// have been read. Must be asked before the release.
-    pub fn finished_transfer(&self) -> Option<Call> {
-        let call = self.registers??.call();
-        cuts::may_be_cut(&call).then(|| self.recall(call))?
-    }
-
     /// The stack pointer, if the registers have been read.
     pub fn sp(&self) -> Option<u64> {
         Some(self.registers??.sp())
@@ -66,7 +60,11 @@ impl Stop {
                 Edit::Restart(call) => registers.restart(&call),
                 Edit::Finish(call, result) => registers.finish(&call, result),
                 Edit::Concede(call) => registers.finish(&call, call.result),
-                Edit::Skip(call) => registers.rewind(&call),
+                Edit::Skip(call) | Edit::Repeat(call, _) => registers.rewind(&call),
+                Edit::Spoil(mut call, argument) => {
+                    call.arguments[argument] = u64::MAX;
+                    registers.set_arguments(&call);
+                }
             }
             let _ = ptrace::write_registers(self.tid(), &mut registers.0);
             if matches!(edit, Edit::Skip(_)) && !arch::REMEMBERS_CALL {
@@ -86,10 +84,9 @@ impl Stop {
         if arch::REMEMBERS_CALL {
             return Some(call);
         }
-        let length = CALL_INSTRUCTION.len();
-        let before = call.pc.wrapping_sub(length as u64);
-        let follows_call = Remote::of(self.tid()).bytes(before, length) == CALL_INSTRUCTION;
-        if !follows_call || calls::traits(call.number).effect == Effect::Unknown {
+        let before = call.pc.wrapping_sub(CALL_INSTRUCTION.len() as u64);
+        let follows_call = self.has_call_instruction_at(before);
+        if !follows_call || arch::call_name(call.number).is_none() {
             return None;
         }
         ptrace::write_call_number(self.tid(), call.number as i32).ok()?;
@@ -97,6 +94,10 @@ impl Stop {
         ptrace::write_call_number(self.tid(), -1).ok()?;
         call.arguments[0] = entry.ok()??.call?.1[0];
         Some(call)
+    }
+
+    fn has_call_instruction_at(&self, address: u64) -> bool {
+        Remote::of(self.tid()).bytes(address, CALL_INSTRUCTION.len()) == CALL_INSTRUCTION
     }
 
     fn status(&self) -> Option<Status> {
@@ -116,7 +117,26 @@ impl Facts for Stop {
 
     fn interrupted_call(&mut self) -> Option<Call> {
         let call = self.registers()?.call();
-        (call.result == -i64::from(libc::EINTR) && call.number >= 0).then(|| self.recall(call))?
+        let errno = calls::traits(call.number).effect.errno();
+        let has_failed = call.result == -i64::from(errno.unwrap_or(libc::EINTR));
+        (has_failed && call.number >= 0).then(|| self.recall(call))?
+    }
+
+    fn short_transfer(&mut self) -> Option<(Call, Shortfall)> {
+        let call = self.registers()?.call();
+        let call = (Transfer::of(self.task, call).is_short()).then(|| self.recall(call))??;
+        Some((call, Transfer::of(self.task, call).shortfall()?))
+    }
+
+    fn restarting_call(&mut self) -> Option<Call> {
+        let mut call = self.registers().filter(|_| !arch::REMEMBERS_CALL)?.call();
+        let is_before_call = self.has_call_instruction_at(call.pc);
+        call.pc = call.pc.wrapping_add(CALL_INSTRUCTION.len() as u64);
+        is_before_call.then_some(call)
+    }
+
+    fn is_ignored(&mut self, signal: i32) -> bool {
+        (self.status()).is_some_and(|status| is_ignored(&status, signal))
     }
 
     fn has_handler(&mut self, signal: i32) -> bool {
@@ -130,4 +150,11 @@ impl Facts for Stop {
     fn may_skip_calls(&mut self) -> bool {
         (self.status()).is_some_and(|status| status.number("Seccomp").unwrap_or(0) == 0)
     }
+}
+
+/// Whether a process ignores a signal, by its own choice or by default.
+pub fn is_ignored(status: &Status, signal: i32) -> bool {
+    use libc::{SIGCHLD, SIGCONT, SIGURG, SIGWINCH};
+    let is_in = |mask| status.has_bit(mask, signal as u32 - 1);
+    is_in("SigIgn") || matches!(signal, SIGCHLD | SIGCONT | SIGURG | SIGWINCH) && !is_in("SigCgt")
 }

@@ -16,8 +16,10 @@ const ABSOLUTE_TIMER: u64 = 1 << 5;
 const REGISTERED_ARGUMENT: u64 = 1 << 6;
 
 pub fn limit(task: Task, call: &Call) -> Limit {
-    let Effect::Fails(timeout, result) = calls::traits(call.number).effect else {
-        return Limit::Forever;
+    let (timeout, result) = match calls::traits(call.number).effect {
+        Effect::Fails(timeout, result) => (timeout, result),
+        Effect::MayFail(timeout, _) => (timeout, 0),
+        Effect::Resumes | Effect::Unknown => return Limit::Forever,
     };
     let (remote, arguments, result) = (Remote::of(task.tid), call.arguments, result.into());
     let timespec = |address| match remote.words(address) {
@@ -27,6 +29,7 @@ pub fn limit(task: Task, call: &Call) -> Limit {
     };
     match timeout {
         Timeout::Never => Limit::Forever,
+        Timeout::Hidden => Limit::Unknown,
         Timeout::Milliseconds(at) => u64::try_from(arguments[at] as i32)
             .map_or(Limit::Forever, |ms| Limit::After(ms * MILLISECOND, result)),
         Timeout::Timespec(at) => timespec(arguments[at]),
@@ -52,7 +55,7 @@ fn socket_limit(task: Task, fd: i32, timeout: Timeout, result: i64) -> Limit {
     if (task.descriptor(fd)).is_some_and(|name| !name.starts_with("socket:")) {
         return Limit::Forever;
     }
-    let Ok(socket) = Socket::borrow(task.pid, fd) else {
+    let Ok(socket) = Socket::borrow(task, fd) else {
         return Limit::Unknown;
     };
     match socket.timeout(timeout != Timeout::Receiving) {

@@ -1,0 +1,135 @@
+//! Hands a child that has ended to its parent at a moment when SIGCHLD does no harm.
+//!
+//! The kernel sends that signal when the tracer reaps the child, to the thread that forked it. An
+//! untraced thread sleeps through an ignored one. A traced thread wakes, which cuts a transfer
+//! short. And if that thread is in one of our stops, another is woken in its place, and gets a
+//! bare EINTR if the first then takes the signal.
+
+use super::clearance::{Evidence, LOOK_GAP, Strength};
+use super::transfers::{Risk, Transfer};
+use super::{Tracer, inquiry, stop};
+use crate::engine::calls::{self, Effect};
+use crate::engine::job::Job;
+use crate::model::Pid;
+use crate::sys::clock::{self, MILLISECOND, SECOND};
+use crate::sys::proc::Task;
+use crate::sys::wait;
+
+/// The parent may be asking for the child without waiting, so doubt alone delays it only so long.
+const PATIENCE_IN_DOUBT: u64 = 30 * MILLISECOND;
+/// Another of the parent's threads may be waiting for the child.
+const PATIENCE_WITH_THREADS: u64 = SECOND;
+const LONGEST_GAP: u64 = 10 * MILLISECOND;
+
+/// A process that has ended and is not yet reaped.
+pub struct Zombie {
+    since: u64,
+    pub retry_at: u64,
+    evidence: Evidence,
+    has_interrupted_parent: bool,
+}
+
+enum Obstacle {
+    Doubt,
+    Transfer { has_other_threads: bool },
+}
+
+impl Tracer {
+    /// Reaps a process now, or as soon as that is harmless.
+    pub(super) fn reap_process(&mut self, job: &mut Job, pid: Pid) {
+        let now = clock::now();
+        let mut zombie = self.zombies.remove(&pid).unwrap_or(Zombie {
+            since: now,
+            retry_at: now,
+            evidence: Evidence::default(),
+            has_interrupted_parent: false,
+        });
+        let patience = match self.obstacle(job, pid, &mut zombie) {
+            None => 0,
+            Some(Obstacle::Doubt) => PATIENCE_IN_DOUBT,
+            Some(Obstacle::Transfer { has_other_threads }) if has_other_threads => {
+                PATIENCE_WITH_THREADS
+            }
+            Some(Obstacle::Transfer { .. }) => u64::MAX,
+        };
+        let waited = now - zombie.since;
+        if waited >= patience {
+            self.forking_threads.remove(&pid);
+            return wait::reap(pid);
+        }
+        zombie.retry_at = now + (waited / 8).clamp(LOOK_GAP, LONGEST_GAP);
+        self.zombies.insert(pid, zombie);
+    }
+
+    fn obstacle(&mut self, job: &mut Job, pid: Pid, zombie: &mut Zombie) -> Option<Obstacle> {
+        let tid = self.forking_thread(job, pid)?;
+        self.poll(job, tid);
+        let process = job.process_of(tid)?;
+        let (task, has_other_threads) =
+            (process.threads.get(&tid)?.task, process.threads.len() > 1);
+        let parent = self
+            .tracees
+            .get_mut(&tid)
+            .filter(|it| !it.state.is_parked)?;
+        if parent.state.is_interrupted {
+            return Some(Obstacle::Doubt);
+        }
+        let entry = parent.files.entry(task);
+        let effect = (entry.and_then(|entry| entry.call)).map(|call| calls::traits(call.0).effect);
+        let risk = entry.map(|entry| inquiry::risk_at(task, &entry, true));
+        if (effect, risk) == (Some(Effect::Resumes), Some(Risk::None)) {
+            // Unless what looks like a sleep is a stop that has come since.
+            return wait::peek(tid).map(|_| Obstacle::Doubt);
+        }
+        let status = parent.files.status(task)?;
+        let bit = libc::SIGCHLD as u32 - 1;
+        let wakes_nobody = status.has_bit("SigIgn", bit);
+        if wakes_nobody
+            || status.has_bit("SigBlk", bit)
+            || !stop::is_ignored(&status, libc::SIGCHLD)
+        {
+            return None;
+        }
+        let followed = parent.state.call().map(|call| Transfer::of(task, call));
+        let is_in_transfer = match risk.or(followed.map(|call| call.risk_asleep(true))) {
+            Some(risk) => risk != Risk::None,
+            None => parent.is_in_same_write(task),
+        };
+        if is_in_transfer {
+            return Some(Obstacle::Transfer { has_other_threads });
+        }
+        if entry.is_none() {
+            let is_known = parent.state.guards && !has_other_threads;
+            let strength = zombie.evidence.add(parent.files.look(task, &status));
+            return (!is_known && strength != Strength::Sound).then_some(Obstacle::Doubt);
+        }
+        // Any thread may take the signal. Only a call that is followed stops all the same.
+        let is_exposed = has_other_threads && !parent.state.is_inside_call();
+        if is_exposed
+            && matches!(effect, Some(Effect::Fails(..)))
+            && !zombie.has_interrupted_parent
+            && entry.is_some_and(|entry| super::survives_stop(task, &entry))
+        {
+            zombie.has_interrupted_parent = true;
+            self.interrupt(tid);
+            return Some(Obstacle::Doubt);
+        }
+        wait::peek(tid).map(|_| Obstacle::Doubt)
+    }
+
+    fn forking_thread(&mut self, job: &mut Job, child: Pid) -> Option<Pid> {
+        let known = |tracer: &Self| {
+            let tid = tracer.forking_threads.get(&child).copied();
+            tid.filter(|tid| tracer.tracees.contains_key(tid))
+        };
+        known(self).or_else(|| {
+            let parent = Task::leader(child).stat_once().ok()?.parent;
+            // A child can end before its fork has been reported.
+            let threads = job.processes.get(&parent)?.threads.keys();
+            for tid in threads.copied().collect::<Vec<_>>() {
+                self.poll(job, tid);
+            }
+            Some(known(self).unwrap_or(parent))
+        })
+    }
+}
