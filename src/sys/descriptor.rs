@@ -2,7 +2,7 @@
 
 use std::ffi::CString;
 
-use super::proc::{Status, Task};
+use super::proc::{self, Status, Task};
 
 /// One of a thread's descriptors.
 #[derive(Clone, Copy)]
@@ -40,6 +40,13 @@ struct Statx {
 }
 
 impl Descriptor {
+    /// Those that a thread has open, up to a number that can be gone through in milliseconds.
+    pub fn all(task: Task) -> impl Iterator<Item = Self> {
+        const MOST: usize = 1024;
+        let numbers = proc::numbered_entries(&task.path("fd")).take(MOST);
+        numbers.map(move |number| Self { task, number })
+    }
+
     /// A plain `stat` could wait for a FUSE server that is itself waiting for the sampler.
     pub fn kind(self) -> Option<FileKind> {
         const DONT_SYNC: i32 = 0x4000;

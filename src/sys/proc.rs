@@ -224,12 +224,12 @@ impl Status {
 
 /// The threads that a process has now.
 pub fn threads(pid: Pid) -> Vec<Pid> {
-    numbered_entries(&format!("/proc/{pid}/task"))
+    numbered_entries(&format!("/proc/{pid}/task")).collect()
 }
 
 /// The processes that exist now.
 pub fn processes() -> Vec<Pid> {
-    numbered_entries("/proc")
+    numbered_entries("/proc").collect()
 }
 
 /// Whether `schedstat` exists and counts.
@@ -250,10 +250,9 @@ pub fn kernel_setting(name: &str) -> Option<i64> {
     text.trim().parse().ok()
 }
 
-fn numbered_entries(directory: &str) -> Vec<Pid> {
+pub(super) fn numbered_entries(directory: &str) -> impl Iterator<Item = i32> + use<> {
     let entries = std::fs::read_dir(directory).into_iter().flatten().flatten();
-    let ids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-    ids.collect()
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
 }
 
 fn read_bytes(path: &str) -> io::Result<Vec<u8>> {

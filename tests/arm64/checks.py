@@ -135,8 +135,8 @@ def unharmed(guest: Guest, command: str, options: str) -> str:
 
 
 def cut_is_reported(guest: Guest) -> None:
-    done = guest.run(f"sampler run -o out.folded {FAST} -- /no-fp/big_reads")
-    assert done.status == 1 and "--guard-calls" in done.stderr, done
+    done = guest.run(f"sampler run -q -o out.folded {FAST} -- /no-fp/endless_write SIGWINCH")
+    assert done.status == 1 and "cut a call of write short" in done.stderr, done
 
 
 def reports(guest: Guest, capture: Path) -> None:
@@ -170,12 +170,14 @@ def plan(signs: bool) -> dict[str, Check]:
     add(attach, variant="signed-fp", limit="ulimit -s unlimited;")
     variant = "signed-fp" if signs else "no-fp"
     for options, names in (
-        (FAST, WAITS + LIFECYCLE),
+        (FAST, WAITS + LIFECYCLE + TRANSFERS),
         (f"{FAST} --guard-calls", WAITS + TRANSFERS),
         (PERF, TRANSFERS),
     ):
         for name in names:
             add(unharmed, command=f"/{variant}/{name}", options=options)
+    add(unharmed, command=f"/{variant}/allow_all /{variant}/big_writes", options=FAST)
+    add(unharmed, command=f"/{variant}/constant_timeout", options=FAST)
     add(cut_is_reported)
     for arch in "aarch64", "x86_64":
         add(reports, capture=CAPTURES / f"v1-{arch}.sampler")

@@ -49,14 +49,69 @@ fn every_kind_of_birth_and_death_is_survived() {
 }
 
 #[test]
-fn guarded_transfers_are_never_cut() {
+fn transfers_are_whole_with_and_without_the_guard() {
     let workloads = [
         "big_writes",
         "big_reads",
+        "uring_wait",
+        "exit_during_write",
         "idle_while_forking",
-        "timed_waits",
     ];
-    assert_undisturbed(&workloads, NO_FP, "-r 1000 --guard-calls");
+    assert_undisturbed(&workloads, NO_FP, "-r 1000");
+    assert_undisturbed(&workloads[..2], NO_FP, "-r 1000 --guard-calls");
+    assert_undisturbed(&["timed_waits"], NO_FP, "-r 1000 --guard-calls");
+}
+
+#[test]
+fn transfers_are_whole_under_a_seccomp_filter() {
+    let lab = Lab::new();
+    let filter = lab.build("harm/allow_all", &[]);
+    for name in ["harm/big_writes", "harm/big_reads"] {
+        let command = format!("{filter} {}", lab.build(name, &[]));
+        let (stacks, _) = lab.record("-r 5000 --guard-calls", &command);
+        assert!(stacks.count(&["main"]) > 500, "{stacks:?}");
+    }
+}
+
+#[test]
+fn calls_that_no_manual_lists_do_not_fail() {
+    assert_undisturbed(&["constant_timeout", "big_fallocate"], NO_FP, "-r 1000");
+}
+
+#[test]
+#[ignore = "needs root and FUSE"]
+fn calls_on_fuse_do_not_fail() {
+    assert_undisturbed(&["fuse_stat"], NO_FP, "-r 1000");
+}
+
+#[test]
+fn the_end_of_a_child_wakes_no_event_loop() {
+    assert_undisturbed(&["loops_with_children"], NO_FP, "-r 1000");
+}
+
+/// The first transfer of a thread that has just made many calls is the one that can be cut.
+#[test]
+fn a_thread_that_is_not_guarded_is_cut_at_most_once() {
+    let lab = Lab::new();
+    let program = lab.build("harm/late_transfers", &[]);
+    for kind in ["write", "writev", "send", "sendfile", "tcp"] {
+        let done = lab.sampler(&format!(
+            "run -q -r 1000 -o out.folded -- {program} {kind} 6"
+        ));
+        let is_reported = done.stdout.starts_with("FAIL 1 of") && done.stderr.contains("stop cut");
+        let is_whole = done.status.success() && done.stderr.is_empty();
+        assert!(is_whole || is_reported, "{}{}", done.stdout, done.stderr);
+    }
+}
+
+#[test]
+fn a_write_that_is_under_way_is_sampled_without_a_stop() {
+    let lab = Lab::new();
+    let mut target = lab.start_ready(&[&lab.build("harm/endless_write", &[])]);
+    let stacks = lab.attach(&target, "-d 0.3 -r 1000 --no-children");
+    assert!(stacks.count(&["main", "write"]) > 150, "{stacks:?}");
+    assert_eq!(lab.json("stats.json")["stops"], 0);
+    target.assert_untouched();
 }
 
 #[test]
@@ -89,17 +144,23 @@ fn a_command_may_signal_its_own_group() {
 }
 
 #[test]
-fn a_transfer_that_was_cut_is_reported() {
+fn a_cut_that_cannot_be_prevented_is_reported_even_when_quiet() {
     let lab = Lab::new();
-    let done = lab.sampler(&format!(
-        "run -r 1000 -- {}",
-        lab.build("harm/big_reads", &[])
-    ));
-    assert!(
-        done.status.success() || done.stderr.contains("--guard-calls"),
-        "{}",
-        done.stderr
-    );
+    let program = lab.build("harm/endless_write", &[]);
+    lab.sampler(&format!("run -q --stats stats.json -- {program} SIGWINCH"))
+        .exits(1)
+        .says("ignored signal, which wakes only a traced thread, cut a call of write short");
+    assert_eq!(lab.json("stats.json")["cut_transfers"], 1);
+}
+
+#[test]
+fn a_transfer_that_would_be_short_anyway_is_not_reported() {
+    let lab = Lab::new();
+    let program = lab.build("harm/endless_write", &[]);
+    for signal in ["SIGTERM", "SIGSTOP"] {
+        let done = lab.sampler(&format!("run -q -- {program} {signal}"));
+        assert_eq!((done.status.success(), &*done.stderr), (false, ""));
+    }
 }
 
 #[test]

@@ -1,9 +1,10 @@
 //! Decides whether a running thread that is not guarded may be stopped. Pure.
 //!
-//! `/proc` doesn't say whether a running thread is in a call. But a transfer that a stop can cut
-//! sleeps again and again, every 20 µs or so for a pipe. So a thread that hasn't slept since it was
-//! last known to be elsewhere is at most at the very start of one. Any other is looked at again,
-//! until it shows which it is.
+//! `/proc` doesn't say whether a running thread is in a call, so this goes by two signs. A thread
+//! whose stack changes is running its own code. And a write to a pipe sleeps every 20 µs or so, so
+//! a thread that hasn't slept since it was known to be elsewhere is at most at the very start of
+//! one. A transfer on a socket can run for milliseconds without a sleep: where a process has a
+//! blocking socket, only the first sign and user time count.
 
 use super::transfers::{PAGE, Risk};
 use crate::sys::clock::{MICROSECOND, MILLISECOND, SECOND};
@@ -11,10 +12,10 @@ use crate::sys::proc::IoCount;
 
 /// The mean time between two looks.
 pub const LOOK_GAP: u64 = 150 * MICROSECOND;
-/// No write to a pipe or a Unix socket that has filled it runs this long without a sleep.
+/// No write to a pipe that has filled it runs this long without a sleep.
 const QUIET_RUN: u64 = 100 * MICROSECOND;
-/// For a thread that is known to make large transfers.
-const LONG_QUIET_RUN: u64 = 600 * MICROSECOND;
+/// A thread that makes large transfers must be in its own code at so many looks in a row.
+const LOOKS_BETWEEN_TRANSFERS: u32 = 4;
 /// A thread that sleeps between any two looks is trusted once so many have shown no transfer.
 const LOOKS_BEFORE_TRUST: u32 = 8;
 const SHORTEST_MEMORY: u64 = 50 * MILLISECOND;
@@ -31,6 +32,11 @@ pub struct Look {
     pub is_on_cpu: bool,
     pub run_ns: u64,
     pub io: IoCount,
+    pub user_ticks: u64,
+    /// A hash of the memory around its last known sp.
+    pub stack: u64,
+    /// That memory changed during the look.
+    pub is_in_own_code: bool,
 }
 
 /// What a series of looks adds up to.
@@ -39,16 +45,22 @@ pub struct Evidence {
     last: Option<Look>,
     /// How long it has been seen to run since it last slept or finished a large write.
     quiet_run_ns: u64,
+    /// How long it has been seen to run with no change to its stack.
+    frozen_run_ns: u64,
+    looks_in_own_code: u32,
 }
 
-/// How well a look shows that a thread is not partway through a transfer.
-#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
-pub enum Strength {
-    None,
-    /// It was elsewhere a moment ago, but has slept since.
-    Recent,
-    /// It has not slept since it was elsewhere.
-    Sound,
+/// What a look shows, with those before it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Finding {
+    Nothing,
+    /// It was outside any transfer a moment ago, but has slept since.
+    WasOutside,
+    /// It is at most at the very start of a transfer.
+    IsOutside,
+    /// It has left a long stretch in which it couldn't be stopped. A stop now would put that time
+    /// down to whatever follows.
+    HasMovedOn,
 }
 
 /// One thread's history.
@@ -68,32 +80,44 @@ pub struct Clearance {
 }
 
 impl Evidence {
-    pub fn add(&mut self, look: Look) -> Strength {
-        let Some(last) = self.last.replace(look) else {
-            return Strength::None;
-        };
+    pub fn add(&mut self, look: Look, has_blocking_socket: bool) -> Finding {
+        let is_first = self.last.is_none();
+        let last = self.last.replace(look).unwrap_or(look);
         let writes = look.io.writes.saturating_sub(last.io.writes);
         let written = look.io.bytes_written.saturating_sub(last.io.bytes_written);
         let has_written_much = written > writes * PAGE;
         let has_slept = look.sleeps != last.sleeps;
-        self.quiet_run_ns += match last.is_on_cpu {
+        let ran_ns = match last.is_on_cpu {
             // The kernel adds to the run time of a thread on a CPU only every few milliseconds.
             true if look.preemptions == last.preemptions => look.at - last.at,
             true => 0,
             false => look.run_ns.saturating_sub(last.run_ns),
         };
-        if has_slept || has_written_much {
-            self.quiet_run_ns = 0;
-        }
         let has_returned = writes > 0 || look.io.reads != last.io.reads;
-        let was_elsewhere = has_returned || last.asleep == Some(Risk::None);
+        let has_moved = has_returned || look.stack != last.stack;
+        let was_frozen = self.frozen_run_ns >= QUIET_RUN;
+        self.frozen_run_ns = (self.frozen_run_ns + ran_ns) * u64::from(!has_moved);
+        self.quiet_run_ns += ran_ns;
+        self.looks_in_own_code += u32::from(look.is_in_own_code);
+        if has_slept || has_written_much {
+            (self.quiet_run_ns, self.looks_in_own_code) = (0, 0);
+        } else if look.is_on_cpu && !look.is_in_own_code {
+            self.looks_in_own_code = 0;
+        }
+        let was_outside = has_moved || last.asleep == Some(Risk::None);
+        let has_computed = match has_blocking_socket {
+            true => look.user_ticks > last.user_ticks && was_frozen,
+            false => self.quiet_run_ns >= QUIET_RUN,
+        };
         match has_slept {
-            _ if look.asleep.is_some() => Strength::None,
-            false if was_elsewhere || self.quiet_run_ns >= QUIET_RUN => Strength::Sound,
-            true if was_elsewhere && !has_written_much && look.at - last.at <= 3 * LOOK_GAP => {
-                Strength::Recent
+            _ if was_frozen && has_moved => Finding::HasMovedOn,
+            _ if look.asleep.is_some() => Finding::Nothing,
+            _ if is_first && look.is_in_own_code => Finding::WasOutside,
+            false if was_outside || has_computed => Finding::IsOutside,
+            true if was_outside && !has_written_much && look.at - last.at <= 3 * LOOK_GAP => {
+                Finding::WasOutside
             }
-            _ => Strength::None,
+            _ => Finding::Nothing,
         }
     }
 
@@ -101,9 +125,15 @@ impl Evidence {
         self.last
     }
 
-    /// Whether the thread has run for longer than any transfer does between two sleeps.
-    pub fn is_long_quiet(&self) -> bool {
-        self.quiet_run_ns >= LONG_QUIET_RUN
+    /// For a thread that makes large transfers: whether there is time between them for a stop.
+    /// `None` while more looks could tell.
+    pub fn is_between_transfers(&self) -> Option<bool> {
+        let last = self.last?;
+        match self.looks_in_own_code {
+            0 if last.is_on_cpu || last.asleep.is_some() => Some(false),
+            LOOKS_BETWEEN_TRANSFERS.. => Some(true),
+            _ => None,
+        }
     }
 }
 
@@ -165,10 +195,14 @@ impl Clearance {
     }
 
     /// For a thread that is not known to make large transfers.
-    pub fn accepts(&mut self, strength: Strength, now: u64) -> bool {
+    pub fn accepts(&mut self, finding: Finding, now: u64) -> bool {
         self.looks_without_transfer = self.looks_without_transfer.saturating_add(1);
-        let is_trusted = self.looks_without_transfer > LOOKS_BEFORE_TRUST && now > self.small_until;
-        strength == Strength::Sound || strength == Strength::Recent && is_trusted
+        finding == Finding::IsOutside || finding == Finding::WasOutside && self.is_trusted(now)
+    }
+
+    /// Whether its sleeps have been watched for long enough to take the next for a harmless one.
+    pub fn is_trusted(&self, now: u64) -> bool {
+        self.looks_without_transfer > LOOKS_BEFORE_TRUST && now > self.small_until
     }
 
     fn renew(&mut self, now: u64) {
@@ -182,43 +216,60 @@ impl Clearance {
 mod tests {
     use super::*;
 
-    const RUNNING: Look = Look {
-        at: 0,
-        asleep: None,
-        sleeps: 0,
-        preemptions: 0,
-        is_on_cpu: true,
-        run_ns: 0,
-        io: IoCount {
-            reads: 0,
-            writes: 0,
-            bytes_written: 0,
-        },
-    };
+    fn running(step: u64) -> Look {
+        Look {
+            at: step * LOOK_GAP,
+            is_on_cpu: true,
+            ..Look::default()
+        }
+    }
 
     #[test]
     #[rustfmt::skip]
-    fn two_looks_clear_only_a_thread_that_is_not_in_a_transfer() {
-        let later = Look { at: LOOK_GAP, ..RUNNING };
+    fn looks_clear_only_a_thread_that_is_not_in_a_transfer() {
+        use Finding::*;
+        let [first, second, third] = [0, 1, 2].map(running);
         let queued = |look| Look { is_on_cpu: false, ..look };
-        let asleep = |risk| Look { asleep: Some(risk), ..queued(RUNNING) };
+        let asleep = |risk| Look { asleep: Some(risk), ..queued(first) };
         let wrote = |bytes_written| IoCount { reads: 0, writes: 1, bytes_written };
-        for (what, first, second, strength) in [
-            ("computes",                RUNNING,             later,                                            Strength::Sound),
-            ("fills a pipe",            RUNNING,             Look { sleeps: 5, ..later },                      Strength::None),
-            ("waits for a CPU",         queued(RUNNING),     queued(later),                                    Strength::None),
-            ("shares our CPU",          queued(RUNNING),     Look { run_ns: QUIET_RUN, ..queued(later) },      Strength::Sound),
-            ("was preempted at once",   RUNNING,             Look { preemptions: 1, run_ns: SECOND, ..later }, Strength::None),
-            ("woke from a poll",        asleep(Risk::None),  queued(later),                                    Strength::Sound),
-            ("woke inside a write",     asleep(Risk::Small), queued(later),                                    Strength::None),
-            ("serves small requests",   RUNNING,             Look { sleeps: 3, io: wrote(20), ..later },       Strength::Recent),
-            ("makes large writes",      RUNNING,             Look { sleeps: 3, io: wrote(1 << 17), ..later },  Strength::None),
-            ("was elsewhere long ago",  asleep(Risk::None),  Look { sleeps: 1, at: SECOND, ..later },          Strength::None),
+        // The findings without a blocking socket, and with one.
+        for (what, looks, findings) in [
+            ("is in its own code",     vec![Look { is_in_own_code: true, ..first }],                       [WasOutside, WasOutside]),
+            ("has been there since",   vec![first, Look { stack: 1, ..second }],                           [IsOutside, IsOutside]),
+            ("runs without a sleep",   vec![first, second],                                                [IsOutside, Nothing]),
+            ("spins in registers",     vec![first, second, Look { user_ticks: 1, ..third }],               [IsOutside, IsOutside]),
+            ("ends a long call",       vec![first, second, Look { stack: 1, ..third }],                    [HasMovedOn, HasMovedOn]),
+            ("fills a pipe",           vec![first, Look { sleeps: 5, ..second }],                          [Nothing, Nothing]),
+            ("waits for a CPU",        vec![queued(first), queued(second)],                                [Nothing, Nothing]),
+            ("shares our CPU",         vec![queued(first), Look { run_ns: QUIET_RUN, ..queued(second) }],  [IsOutside, Nothing]),
+            ("was preempted at once",  vec![first, Look { preemptions: 1, run_ns: SECOND, ..second }],     [Nothing, Nothing]),
+            ("woke from a poll",       vec![asleep(Risk::None), queued(second)],                           [IsOutside, IsOutside]),
+            ("woke inside a write",    vec![asleep(Risk::Small), queued(second)],                          [Nothing, Nothing]),
+            ("serves small requests",  vec![first, Look { sleeps: 3, io: wrote(20), ..second }],           [WasOutside, WasOutside]),
+            ("makes large writes",     vec![first, Look { sleeps: 3, io: wrote(1 << 17), ..second }],      [Nothing, Nothing]),
+            ("was elsewhere long ago", vec![asleep(Risk::None), Look { sleeps: 1, at: SECOND, ..second }], [Nothing, Nothing]),
         ] {
-            let mut evidence = Evidence::default();
-            assert_eq!(evidence.add(first), Strength::None);
-            assert_eq!(evidence.add(second), strength, "a thread that {what}");
+            let found = [false, true].map(|has_socket| {
+                let mut evidence = Evidence::default();
+                looks.iter().fold(Nothing, |_, &look| evidence.add(look, has_socket))
+            });
+            assert_eq!(found, findings, "a thread that {what}");
         }
+    }
+
+    #[test]
+    fn a_gap_between_transfers_must_last_for_several_looks() {
+        let mut evidence = Evidence::default();
+        let answers = [true, true, false, true, true, true, true].map(|is_in_own_code| {
+            let look = Look {
+                is_in_own_code,
+                ..running(0)
+            };
+            evidence.add(look, false);
+            evidence.is_between_transfers()
+        });
+        assert_eq!(answers[1..3], [None, Some(false)]);
+        assert_eq!(answers[5..], [None, Some(true)]);
     }
 
     #[test]

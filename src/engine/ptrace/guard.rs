@@ -9,10 +9,10 @@ use crate::sys::clock::{MICROSECOND, SECOND};
 /// About what a thread loses for each guarded call.
 const CALL_COST: u64 = 40 * MICROSECOND;
 /// A thread that makes no more calls than this in a period stays guarded.
-const CALLS_PER_SAMPLE: u32 = 2;
+const CALLS_PER_SAMPLE: u32 = 3;
 const MOST_CREDIT: u32 = 256;
-/// Fewer calls than this would show too little to be worth the guard.
-const LEAST_CREDIT: u32 = 8;
+/// A thread whose next call comes this soon after a sample would use up any credit at once.
+const BUSY_CALLER: u64 = 150 * MICROSECOND;
 /// Enough for an interpreter to start.
 const CALLS_AFTER_BIRTH: u32 = 500;
 /// Keeps a storm of short threads from being guarded one and all.
@@ -39,6 +39,8 @@ pub struct Guard {
     is_on: bool,
     credit: u32,
     calls_after_birth: u32,
+    /// When a sample put it on, if there has been no call since.
+    on_trial_since: Option<u64>,
 }
 
 impl Allowances {
@@ -49,8 +51,8 @@ impl Allowances {
             full_at: 0,
         };
         Self {
-            births: bucket(period_ns / u64::from(CALLS_PER_SAMPLE), 1200),
-            transfers: bucket(SECOND / 6000, 24_000),
+            births: bucket(period_ns / 2, 1200),
+            transfers: bucket(SECOND / 3000, 12_000),
         }
     }
 
@@ -85,13 +87,16 @@ impl Guard {
         self.calls_after_birth = if self.is_on { CALLS_AFTER_BIRTH } else { 0 };
     }
 
-    pub fn at_sample(&mut self) {
+    pub fn at_sample(&mut self, now: u64) {
+        self.on_trial_since = (!self.is_on).then_some(now);
         self.earn(CALLS_PER_SAMPLE);
     }
 
     /// A stop has made the thread do this much work twice, which the guard would have saved.
     pub fn at_repeat(&mut self, wasted_ns: u64) {
-        self.earn((wasted_ns / CALL_COST).min(MOST_CREDIT.into()) as u32);
+        let calls = (wasted_ns / CALL_COST).min(MOST_CREDIT.into()) as u32;
+        self.on_trial_since.take_if(|_| calls > CALLS_PER_SAMPLE);
+        self.earn(calls);
     }
 
     /// At any stop of a thread that makes large transfers.
@@ -101,8 +106,11 @@ impl Guard {
 
     /// Pays for a call, or lifts the guard.
     pub fn at_call(&mut self, makes_transfers: bool, allowances: &mut Allowances, now: u64) {
+        let is_busy = (self.on_trial_since.take()).is_some_and(|since| now < since + BUSY_CALLER);
         if self.credit > 0 {
             self.credit -= 1;
+            // The rest is kept for when the thread has calmed down.
+            self.is_on = !is_busy || makes_transfers;
         } else if self.calls_after_birth > 0 && allowances.births.take(1, now) {
             self.calls_after_birth -= 1;
         } else {
@@ -113,7 +121,7 @@ impl Guard {
 
     fn earn(&mut self, calls: u32) {
         self.credit = (self.credit + calls).min(MOST_CREDIT);
-        self.is_on |= self.credit >= LEAST_CREDIT;
+        self.is_on |= calls > 0;
     }
 }
 
@@ -130,8 +138,9 @@ mod tests {
         guard.at_birth(&mut allowances, 0);
         let mut guarded = 0;
         for now in (0..1000).map(|tick| tick * PERIOD) {
-            guard.at_sample();
-            for _ in 0..calls_per_period {
+            guard.at_sample(now);
+            for call in 0..calls_per_period {
+                let now = now + call * PERIOD / calls_per_period;
                 if guard.is_on() {
                     guard.at_call(makes_transfers, &mut allowances, now);
                     guarded += 1;
@@ -144,9 +153,9 @@ mod tests {
     #[test]
     fn the_guard_lasts_for_as_long_as_it_is_cheap() {
         assert_eq!(guarded(2, false), 2000);
-        assert!(guarded(10_000, false) < 3000);
-        assert_eq!(guarded(50, true), 50_000);
-        assert!(guarded(10_000, true) < 30_000);
+        assert!(guarded(10_000, false) < 1600);
+        assert_eq!(guarded(30, true), 30_000);
+        assert!(guarded(10_000, true) < 50_000);
     }
 
     #[test]

@@ -56,6 +56,7 @@ impl Tracer {
 
     fn forget(&mut self, tid: Pid) {
         self.awaited.remove(&tid);
+        self.blocking_sockets.forget(tid);
         let deadline = (self.tracees.remove(&tid)).and_then(|tracee| tracee.state.deadline());
         self.deadlines.remove(&(deadline.unwrap_or(0), tid));
     }
@@ -114,7 +115,7 @@ impl Tracer {
         if is_new || event == Event::Exec {
             tracee.guard.at_birth(&mut self.allowances, now);
         } else if taken.as_ref().is_some_and(Taken::is_running) {
-            tracee.guard.at_sample();
+            tracee.guard.at_sample(now);
         }
         let entering = (event == Event::Call && !tracee.state.is_inside_call())
             .then(|| stop.call())
@@ -150,6 +151,7 @@ impl Tracer {
             tracee.at_entry = registers.map(|registers| Box::new(registers.for_unwinding()));
         }
         let deadline = tracee.state.deadline();
+        tracee.lookout.sp = stop.sp().or(tracee.lookout.sp);
         let is_guarded = tracee.state.guards;
         // The thread may take this CPU as soon as it is released.
         let released_at = clock::now();

@@ -1,17 +1,18 @@
 //! Looks at a running thread that is not guarded, until it may be stopped or its sample is given up.
 
-use super::clearance::{Evidence, LOOK_GAP, Look};
-use super::transfers::{Risk, Transfer};
+use super::clearance::{Clearance, Evidence, Finding, LOOK_GAP, Look};
+use super::look::{BlockingSockets, Glance, risk_at};
+use super::transfers::Risk;
 use super::{Tracee, Tracer};
 use crate::engine::job::Job;
 use crate::model::Pid;
 use crate::model::observation::{Stack, Wait};
 use crate::model::record::{StackEnd, State};
 use crate::sys::clock::{self, MILLISECOND};
-use crate::sys::proc::{Entry, IoCount, Status, Task, TaskFile};
+use crate::sys::proc::{Entry, Task};
 
 const MOST_LOOKS: u32 = 64;
-/// For a thread that is waiting for a CPU.
+/// For a thread that is waiting for a CPU, or in one long call.
 const LONGEST_GAP: u64 = 2 * MILLISECOND;
 
 /// The looks at a thread for one sample.
@@ -20,15 +21,6 @@ pub struct Inquiry {
     evidence: Evidence,
     looks: u32,
     gap: u64,
-}
-
-/// A thread's files that only looks read.
-#[derive(Default)]
-pub struct LookFiles {
-    status: TaskFile,
-    schedstat: TaskFile,
-    syscall: TaskFile,
-    io: TaskFile,
 }
 
 /// A large write in which a thread was seen asleep. It lasts until the count of writes rises.
@@ -48,53 +40,17 @@ enum Verdict {
     SameWrite,
 }
 
-impl LookFiles {
-    pub fn status(&mut self, task: Task) -> Option<Status> {
-        task.status_through(&mut self.status).ok()
-    }
-
-    pub fn io(&mut self, task: Task) -> Option<IoCount> {
-        task.io(&mut self.io).ok()
-    }
-
-    pub fn entry(&mut self, task: Task) -> Option<Entry> {
-        task.entry(&mut self.syscall).ok()?
-    }
-
-    /// Completes what `status` has just shown.
-    pub fn look(&mut self, task: Task, status: &Status) -> Look {
-        let (sleeps, preemptions) = status.switches();
-        let count = task.schedstat(&mut self.schedstat).unwrap_or_default();
-        let entry = self.entry(task);
-        let is_interruptible = status.state() != Some(b'D');
-        Look {
-            at: clock::now(),
-            asleep: entry.map(|entry| risk_at(task, &entry, is_interruptible)),
-            sleeps,
-            preemptions,
-            // `schedstat` counts arrivals on a CPU, and `status` departures.
-            is_on_cpu: count.switches > sleeps + preemptions || count.switches == 0,
-            run_ns: count.run_ns,
-            io: self.io(task).unwrap_or_default(),
-        }
-    }
-}
-
-pub fn risk_at(task: Task, entry: &Entry, is_interruptible: bool) -> Risk {
-    let risk = |call| Transfer::of(task, call).risk_asleep(is_interruptible);
-    entry.as_call().map_or(Risk::None, risk)
-}
-
 impl Tracee {
     /// Takes note of a thread that a tick has found asleep, before its stack is copied.
     pub fn note_asleep(&mut self, task: Task, entry: &Entry, state: State, switches: u64) {
         let risk = risk_at(task, entry, state != State::DiskWait);
         self.clearance.note_asleep(risk, switches, clock::now());
+        self.lookout.sp = Some(entry.sp);
         let is_counted = entry.call.is_some_and(|(number, _)| {
             [libc::SYS_write, libc::SYS_writev, libc::SYS_sendfile].contains(&number)
         });
         let is_wanted = risk == Risk::Large && is_counted && !self.state.is_inside_call();
-        let io = is_wanted.then(|| self.files.io(task)).flatten();
+        let io = is_wanted.then(|| self.lookout.io(task)).flatten();
         self.write = io.map(|io| SeenWrite {
             writes_before: io.writes,
             // Otherwise the write may have ended just before the count was read.
@@ -116,74 +72,81 @@ impl Tracee {
     pub fn is_in_same_write(&mut self, task: Task) -> bool {
         let writes = self
             .write
-            .and_then(|_| self.files.io(task))
+            .and_then(|_| self.lookout.io(task))
             .map(|io| io.writes);
         self.write
             .take_if(|write| Some(write.writes_before) != writes);
         self.write.is_some_and(|write| write.is_certain)
     }
 
-    fn judge(&mut self, task: Task, can_guard: bool) -> Verdict {
+    fn judge(&mut self, task: Task, can_guard: bool, sockets: &mut BlockingSockets) -> Verdict {
         if self.is_in_same_write(task) {
             self.clearance.note_large(clock::now());
-            let has_stack = self.write.is_some_and(|write| write.has_stack);
-            return if has_stack {
-                Verdict::SameWrite
-            } else {
-                Verdict::Spare
+            return match self.write.is_some_and(|write| write.has_stack) {
+                true => Verdict::SameWrite,
+                false => Verdict::Spare,
             };
         }
-        let Some(status) = self.files.status(task) else {
+        let makes_transfers = self.clearance.makes_transfers(clock::now());
+        // A stop is worth its risk only if the guard then keeps the thread from any other.
+        if makes_transfers && (!can_guard || self.clearance.has_been_cut()) {
+            return Verdict::Spare;
+        }
+        let is_first = self.inquiry.is_none() && !makes_transfers;
+        let mut glance = is_first.then(|| self.lookout.glance(task)).flatten();
+        let is_outside = |clearance: &Clearance, glance: &Glance, has_socket: Option<bool>| {
+            let (sleeps, preemptions) = glance.status.switches();
+            match clearance.has_not_slept(sleeps, preemptions) {
+                _ if !is_first => false,
+                true => glance.is_in_own_code || has_socket == Some(false),
+                false => glance.is_in_own_code && clearance.is_trusted(clock::now()),
+            }
+        };
+        let mut has_socket = None;
+        if !(glance.as_ref()).is_some_and(|it| is_outside(&self.clearance, it, None)) {
+            // This takes long enough to make the glance stale.
+            has_socket = Some(sockets.has_any(task));
+            glance = self.lookout.glance(task);
+        }
+        let Some(glance) = glance else {
             return Verdict::Spare;
         };
-        let ((sleeps, preemptions), now) = (status.switches(), clock::now());
-        let makes_transfers = self.clearance.makes_transfers(now);
-        let is_first = self.inquiry.is_none();
-        if is_first && !makes_transfers && self.clearance.has_not_slept(sleeps, preemptions) {
-            self.clearance.note_sleeps(sleeps);
-            return Verdict::Stop;
+        let verdict = if is_outside(&self.clearance, &glance, has_socket) {
+            Verdict::Stop
+        } else {
+            let look = self.lookout.look(task, &glance);
+            self.weigh(look, has_socket == Some(true), makes_transfers)
+        };
+        if let Verdict::Stop = verdict {
+            self.clearance.note_sleeps(glance.status.switches().0);
         }
-        if makes_transfers && !(can_guard && self.has_computed(task)) {
-            return Verdict::Spare;
-        }
-        let look = self.files.look(task, &status);
+        verdict
+    }
+
+    fn weigh(&mut self, look: Look, has_socket: bool, makes_transfers: bool) -> Verdict {
         let inquiry = self.inquiry.get_or_insert_default();
-        let is_as_before = |last: Look| {
-            (last.sleeps, last.run_ns, last.is_on_cpu) == (look.sleeps, look.run_ns, false)
-        };
-        let is_queued = look.asleep.is_none() && inquiry.evidence.last().is_some_and(is_as_before);
-        inquiry.gap = match is_queued {
-            true => (inquiry.gap * 2).min(LONGEST_GAP),
+        let is_as_before = |last: Look| (last.sleeps, last.stack) == (look.sleeps, look.stack);
+        let is_stuck = look.asleep.is_none() && inquiry.evidence.last().is_some_and(is_as_before);
+        inquiry.gap = match is_stuck {
+            true => (inquiry.gap * 3 / 2).min(LONGEST_GAP),
             false => LOOK_GAP,
         };
         inquiry.looks += 1;
-        let strength = inquiry.evidence.add(look);
+        let finding = inquiry.evidence.add(look, has_socket);
         if let Some(risk) = look.asleep {
-            self.clearance.note_asleep(risk, sleeps + preemptions, now);
+            (self.clearance).note_asleep(risk, look.sleeps + look.preemptions, look.at);
         }
-        let is_clear = match makes_transfers {
-            true => look.asleep.is_none() && inquiry.evidence.is_long_quiet(),
-            false => self.clearance.accepts(strength, now),
+        let is_clear = match finding {
+            _ if makes_transfers => inquiry.evidence.is_between_transfers(),
+            _ if look.asleep == Some(Risk::Large) => Some(false),
+            Finding::HasMovedOn => Some(false),
+            _ => self.clearance.accepts(finding, look.at).then_some(true),
         };
-        if is_clear {
-            self.clearance.note_sleeps(sleeps);
-            Verdict::Stop
-        } else if look.asleep == Some(Risk::Large) || inquiry.looks >= MOST_LOOKS {
-            Verdict::Spare
-        } else {
-            Verdict::LookAgain
+        match is_clear {
+            Some(true) => Verdict::Stop,
+            None if inquiry.looks < MOST_LOOKS => Verdict::LookAgain,
+            _ => Verdict::Spare,
         }
-    }
-
-    /// Whether a thread that makes large transfers does anything between them, so that a stop
-    /// has somewhere to land. One that has been cut gets no second try.
-    fn has_computed(&mut self, task: Task) -> bool {
-        if self.clearance.has_been_cut() || self.inquiry.is_some() {
-            return !self.clearance.has_been_cut();
-        }
-        let user_ticks = task.stat_once().map_or(0, |stat| stat.user_ticks);
-        let before = self.user_ticks.replace(user_ticks);
-        before.is_some_and(|before| user_ticks > before)
     }
 }
 
@@ -197,7 +160,9 @@ impl Tracer {
             tracee.inquiry = None;
             return;
         };
-        let stack = match tracee.judge(thread.task, self.allowances.can_guard_transfers(now)) {
+        let can_guard = self.allowances.can_guard_transfers(now);
+        tracee.lookout.sp = tracee.lookout.sp.or(thread.top);
+        let stack = match tracee.judge(thread.task, can_guard, &mut self.blocking_sockets) {
             Verdict::Stop => {
                 tracee.inquiry = None;
                 due.asked_at = clock::now();

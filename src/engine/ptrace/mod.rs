@@ -10,6 +10,7 @@ mod inquiry;
 mod lifecycle;
 #[cfg(test)]
 mod lifecycle_tests;
+mod look;
 mod reap;
 mod seize;
 mod stop;
@@ -27,8 +28,9 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::clearance::Clearance;
 use self::guard::{Allowances, Guard};
-use self::inquiry::{Inquiry, LookFiles, SeenWrite};
+use self::inquiry::{Inquiry, SeenWrite};
 use self::lifecycle::{Limit, State};
+use self::look::{BlockingSockets, Lookout};
 use self::reap::Zombie;
 use self::transfers::{Risk, Transfer};
 use self::vigil::Vigil;
@@ -66,6 +68,7 @@ pub struct Tracer {
     deadlines: BTreeSet<(u64, Pid)>,
     /// When threads under an inquiry are to be looked at again.
     looks: BTreeSet<(u64, Pid)>,
+    blocking_sockets: BlockingSockets,
     zombies: FxHashMap<Pid, Zombie>,
     /// The thread that forked each process.
     forking_threads: FxHashMap<Pid, Pid>,
@@ -88,10 +91,8 @@ struct Tracee {
     guard: Guard,
     clearance: Clearance,
     inquiry: Option<Box<Inquiry>>,
-    files: LookFiles,
+    lookout: Lookout,
     write: Option<SeenWrite>,
-    /// Its user time when a stop was last considered.
-    user_ticks: Option<u64>,
 }
 
 impl Tracer {
@@ -101,6 +102,7 @@ impl Tracer {
             child_signals: signals::divert(&Signal::SIGCHLD.into())?,
             deadlines: BTreeSet::new(),
             looks: BTreeSet::new(),
+            blocking_sockets: BlockingSockets::default(),
             zombies: FxHashMap::default(),
             forking_threads: FxHashMap::default(),
             scan_at: u64::MAX,
@@ -197,7 +199,7 @@ impl Tracer {
         match blocked_at {
             None if !is_safe => self.inquire(job, tid),
             // It has woken since, and may be anywhere.
-            Some(at) if !is_safe && tracee.files.entry(task).is_none_or(|it| it.sp != at.sp) => {
+            Some(at) if !is_safe && tracee.lookout.entry(task).is_none_or(|it| it.sp != at.sp) => {
                 job.thread(tid).into_iter().for_each(|it| it.due = None);
             }
             _ => self.interrupt_for_sample(job, tid, is_prompt),

@@ -5,9 +5,9 @@
 //! short. And if that thread is in one of our stops, another is woken in its place, and gets a
 //! bare EINTR if the first then takes the signal.
 
-use super::clearance::{Evidence, LOOK_GAP, Strength};
+use super::clearance::{Evidence, Finding, LOOK_GAP};
 use super::transfers::{Risk, Transfer};
-use super::{Tracer, inquiry, stop};
+use super::{Tracer, look, stop};
 use crate::engine::calls::{self, Effect};
 use crate::engine::job::Job;
 use crate::model::Pid;
@@ -74,19 +74,18 @@ impl Tracer {
         if parent.state.is_interrupted {
             return Some(Obstacle::Doubt);
         }
-        let entry = parent.files.entry(task);
+        let entry = parent.lookout.entry(task);
         let effect = (entry.and_then(|entry| entry.call)).map(|call| calls::traits(call.0).effect);
-        let risk = entry.map(|entry| inquiry::risk_at(task, &entry, true));
+        let risk = entry.map(|entry| look::risk_at(task, &entry, true));
         if (effect, risk) == (Some(Effect::Resumes), Some(Risk::None)) {
             // Unless what looks like a sleep is a stop that has come since.
             return wait::peek(tid).map(|_| Obstacle::Doubt);
         }
-        let status = parent.files.status(task)?;
+        let glance = parent.lookout.glance(task)?;
+        let status = &glance.status;
         let bit = libc::SIGCHLD as u32 - 1;
         let wakes_nobody = status.has_bit("SigIgn", bit);
-        if wakes_nobody
-            || status.has_bit("SigBlk", bit)
-            || !stop::is_ignored(&status, libc::SIGCHLD)
+        if wakes_nobody || status.has_bit("SigBlk", bit) || !stop::is_ignored(status, libc::SIGCHLD)
         {
             return None;
         }
@@ -100,8 +99,9 @@ impl Tracer {
         }
         if entry.is_none() {
             let is_known = parent.state.guards && !has_other_threads;
-            let strength = zombie.evidence.add(parent.files.look(task, &status));
-            return (!is_known && strength != Strength::Sound).then_some(Obstacle::Doubt);
+            let has_socket = self.blocking_sockets.has_any(task);
+            let finding = (zombie.evidence).add(parent.lookout.look(task, &glance), has_socket);
+            return (!is_known && finding != Finding::IsOutside).then_some(Obstacle::Doubt);
         }
         // Any thread may take the signal. Only a call that is followed stops all the same.
         let is_exposed = has_other_threads && !parent.state.is_inside_call();
