@@ -2,10 +2,10 @@
 """Measures what sampling costs, beside other tools, and prints Markdown tables.
 
 Usage: scripts/benchmark.py [SECTION]...
-Sections: pause stops python threads jobs attach (the default), and churn, which takes ten minutes.
+Sections: pause stops python threads jobs guard attach (the default), and churn, which takes ten minutes.
 
 Run it on a quiet machine after `cargo build --release`. It needs cc, perf, eu-stack, py-spy,
-redis-server and redis-benchmark. Rounds are interleaved; a cell is the median and the quartiles.
+nginx, wrk, redis-server and redis-benchmark. Rounds are interleaved; a cell is the median and the quartiles.
 """
 
 import contextlib
@@ -160,6 +160,12 @@ def redis(*wrapper: object) -> float:
         return timed("redis-benchmark -s socket -t get,set -n 150000 >/dev/null")
 
 
+def over_bare(trial: Callable[..., float], wrappers: Mapping[str, Sequence[object]]) -> list[str]:
+    times = rounds({"bare": trial} | {name: partial(trial, *it) for name, it in wrappers.items()})
+    bare = times.pop("bare")
+    return [spread([a / b for a, b in zip(it, bare)]) for it in times.values()]
+
+
 def jobs() -> None:
     run("cargo", "init", "--name", "work", "--vcs", "none")
     run("cargo", "add", "serde_json@1", "regex-syntax@0.8")
@@ -173,9 +179,37 @@ def jobs() -> None:
     wrappers["`perf record`, dwarf"] = [*PERF, "-F", "100", "--call-graph=dwarf", "--"]
     table("time, × bare", *wrappers)
     for job, trial in trials.items():
-        times = rounds({"bare": trial} | {name: partial(trial, *it) for name, it in wrappers.items()})
-        bare = times.pop("bare")
-        row([job, *(spread([a / b for a, b in zip(it, bare)]) for it in times.values())])
+        row([job, *over_bare(trial, wrappers)])
+
+
+def nginx(*wrapper: object) -> float:
+    """Seconds for each request."""
+    Path("nginx.conf").write_text(
+        "daemon off; master_process off; pid nginx.pid; events {} "
+        "http { access_log off; server { listen 127.0.0.1:18473; return 200 hello; } }"
+    )
+    Path("nginx.pid").unlink(missing_ok=True)
+    with started(*wrapper, "nginx", "-p", os.getcwd(), "-c", "nginx.conf", "-e", "stderr"):
+        while not os.path.exists("nginx.pid"):
+            time.sleep(0.05)
+        report = run("wrk", "-t1", "-c16", "-d2s", "http://127.0.0.1:18473/")
+    return 1 / float(report.split("Requests/sec:")[1].split()[0])
+
+
+def guard() -> None:
+    """What keeping stops out of transfers costs. BEFORE names a build to compare with."""
+    trials: dict[str, Callable[..., float]] = {
+        "`dd bs=1`": partial(timed, "dd if=/dev/zero of=/dev/null bs=1 count=1500000 status=none"),
+        "redis-benchmark": redis,
+        "nginx under wrk": nginx,
+        "`tar` into `gzip -1`": partial(timed, "tar c -C /usr include | gzip -1 >/dev/null"),
+    }
+    wrappers = {"sampler": [*RUN, "--"]}
+    if before := os.environ.get("BEFORE"):
+        wrappers["before"] = [before, *RUN[1:], "--"]
+    table("time, × bare", *wrappers)
+    for job, trial in trials.items():
+        row([job, *over_bare(trial, wrappers)])
 
 
 def first_sample(pid: int) -> float:
@@ -203,7 +237,7 @@ def churn() -> None:
 
 
 def main() -> None:
-    sections = {it.__name__: it for it in (pause, stops, python, threads, jobs, attach, churn)}
+    sections = {it.__name__: it for it in (pause, stops, python, threads, jobs, guard, attach, churn)}
     chosen = sys.argv[1:] or [name for name in sections if name != "churn"]
     if not set(chosen) <= set(sections):
         raise SystemExit(__doc__)

@@ -196,7 +196,7 @@ pub struct Sampling {
     /// Leave out the targets' descendants
     #[arg(long)]
     pub no_children: bool,
-    /// Never interrupt a thread inside a system call, so that no transfer is cut short
+    /// Stop every thread at every system call, however many it makes, so that none is interrupted
     #[arg(long)]
     pub guard_calls: bool,
     /// How to sample running threads; perf never stops one, but is often forbidden
@@ -220,7 +220,7 @@ pub struct Output {
     /// The format, where the ending doesn't say
     #[arg(short, long, value_name = "NAME", value_parser = PossibleValuesParser::new(output::format_names()))]
     pub format: Option<String>,
-    /// Print no progress and no summary
+    /// Print no progress and no summary, only what sampling changed for the target
     #[arg(short, long)]
     pub quiet: bool,
 }
