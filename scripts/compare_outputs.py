@@ -48,8 +48,9 @@ GIT = [
     " git commit -qm a; git gc -q; git clone -q --no-local . clone; cd clone; git fsck;"
     " git log -p | cksum; git archive HEAD | cksum; git grep -c fn | cksum"
 ]
+# The tests of VSOCK hang on a virtual machine that has no loopback for it.
 CPYTHON = [
-    f"{PYTHON} -m test -v test_{name}"
+    f"{PYTHON} -m test -v --ignore '*VSOCK*' test_{name}"
     for name in ("io", "fileio", "os", "selectors", "socket", "signal", "eintr", "subprocess")
 ]
 

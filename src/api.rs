@@ -11,9 +11,9 @@ use anyhow::{Context, Result, ensure};
 use crate::engine::Settings;
 use crate::engine::targets::Selection;
 use crate::export::Format;
-use crate::naming::Named;
+use crate::model::MOST_DEPTH;
 use crate::profile::{Input, Profile, View};
-use crate::session::{self, DEFAULT_DEPTH, DEFAULT_RATE, MOST_DEPTH, MOST_RATE};
+use crate::session::{self, DEFAULT_DEPTH, DEFAULT_RATE, MOST_RATE, Named};
 use crate::symbolize::Symbolizer;
 
 /// How to sample a process.
@@ -59,7 +59,8 @@ impl Sampler {
     ///
     /// The kernel reports each stop with SIGCHLD. This blocks that signal in the calling thread,
     /// and the program's other threads should block it too, or the target's pauses grow longer.
-    /// No thread may wait for the target meanwhile. This also raises the soft limit on open files.
+    /// No thread may wait for the target meanwhile; if it is a child of the program, its status is
+    /// left for the program to take afterwards. This also raises the soft limit on open files.
     pub fn attach(&self, pid: i32, duration: Duration) -> Result<Capture, Error> {
         described(|| {
             ensure!(

@@ -7,6 +7,7 @@
 #![doc = include_str!("../examples/profile_pid.rs")]
 //! ```
 
+mod analysis;
 mod api;
 mod arch;
 mod binary;
@@ -15,8 +16,8 @@ mod cli;
 mod engine;
 mod export;
 mod http;
+mod import;
 mod model;
-mod naming;
 mod profile;
 mod push;
 mod record;

@@ -2,8 +2,8 @@
 
 use std::io::Read;
 
-use super::elf::LARGEST_SECTION;
-
+/// No section is read or decompressed beyond this size.
+pub const LARGEST_SECTION: u64 = 4 << 30;
 /// Real debug information shrinks about fivefold; far more than that is a bomb.
 const LARGEST_RATIO: u64 = 100;
 const ALWAYS_ALLOWED: u64 = 16 << 20;

@@ -14,8 +14,6 @@ use object::read::elf::NoteIterator;
 
 use super::compression;
 
-/// No section is read or decompressed beyond this size.
-pub const LARGEST_SECTION: u64 = 4 << 30;
 const LARGEST_HEADER_TABLE: u64 = 16 << 20;
 
 /// A 64-bit little-endian ELF file.
@@ -162,7 +160,7 @@ impl Binary {
     /// Exactly `length` bytes at a file offset.
     pub fn read_file(&self, offset: u64, length: u64) -> Option<Vec<u8>> {
         let end = offset.checked_add(length)?;
-        if end > self.size || length > LARGEST_SECTION {
+        if end > self.size || length > compression::LARGEST_SECTION {
             return None;
         }
         let mut bytes = Vec::new();

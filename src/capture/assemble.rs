@@ -262,12 +262,6 @@ impl Assembler {
         result
     }
 
-    pub fn forget_spans_before(&mut self, tick: Tick) {
-        self.recording
-            .spans
-            .retain(|span| span.start + span.periods > tick);
-    }
-
     pub fn finish(mut self) -> Recording {
         self.break_off();
         self.recording

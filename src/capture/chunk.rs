@@ -64,3 +64,11 @@ impl Header {
             .then(|| lz4_flex::decompress(packed, self.plain_size).ok())?
     }
 }
+
+/// A place between two chunks.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Position {
+    pub(super) offset: u64,
+    /// The number of the next.
+    pub(super) chunk: u32,
+}

@@ -9,7 +9,7 @@ mod reader;
 mod tests;
 mod writer;
 
-pub use chunk::has_magic;
+pub use chunk::{Position, has_magic};
 pub use reader::Reader;
 pub use writer::Writer;
 

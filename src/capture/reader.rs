@@ -10,8 +10,8 @@ use prost::encoding::{self, DecodeContext};
 
 use super::Writer;
 use super::assemble::Assembler;
-use super::chunk::{self, HEADER_SIZE, Header, PREAMBLE_SIZE, VERSION};
-use crate::model::record::Record;
+use super::chunk::{self, HEADER_SIZE, Header, PREAMBLE_SIZE, Position, VERSION};
+use crate::model::record::{Record, Sink};
 use crate::model::recording::Recording;
 
 /// Records with higher tags come from a later release, and are skipped.
@@ -23,8 +23,7 @@ pub struct Reader {
     file: Arc<File>,
     /// For messages.
     name: String,
-    offset: u64,
-    next_chunk: u32,
+    next: Position,
     is_damaged: bool,
     assembler: Assembler,
 }
@@ -32,16 +31,20 @@ pub struct Reader {
 impl Reader {
     /// Reads all that is there now.
     pub fn open(file: Arc<File>, name: &str) -> Result<Self> {
+        Self::open_at(file, name, Position::default())
+    }
+
+    /// Reads on from a place at which all that held then was stated again.
+    pub fn open_at(file: Arc<File>, name: &str, start: Position) -> Result<Self> {
         let mut reader = Self {
             file,
             name: name.to_owned(),
-            offset: 0,
-            next_chunk: 0,
+            next: start,
             is_damaged: false,
             assembler: Assembler::new(),
         };
         match chunk::version(&reader.read(0, PREAMBLE_SIZE)?) {
-            Some(VERSION) => reader.offset = PREAMBLE_SIZE as u64,
+            Some(VERSION) => reader.next.offset = start.offset.max(PREAMBLE_SIZE as u64),
             Some(version @ 2..) => bail!(
                 "{name} has format version {version}, and this sampler reads only version \
                 {VERSION}; use a newer sampler"
@@ -64,27 +67,27 @@ impl Reader {
     /// Reads the chunks that have been added.
     pub fn read_more(&mut self) -> Result<()> {
         loop {
-            let start = self.read(self.offset, SEARCH_WINDOW)?;
+            let start = self.read(self.next.offset, SEARCH_WINDOW)?;
             let Some(last) = start.len().checked_sub(HEADER_SIZE) else {
                 return Ok(());
             };
             let Some(header) = Header::parse(&start) else {
                 let next = (1..=last).find(|&at| Header::parse(&start[at..]).is_some());
-                self.offset += next.unwrap_or(last + 1) as u64;
+                self.next.offset += next.unwrap_or(last + 1) as u64;
                 self.note_damage();
                 continue;
             };
-            let packed = self.read(self.offset + HEADER_SIZE as u64, header.packed_size)?;
+            let packed = self.read(self.next.offset + HEADER_SIZE as u64, header.packed_size)?;
             if packed.len() < header.packed_size {
                 return Ok(());
             }
-            self.offset += (HEADER_SIZE + packed.len()) as u64;
-            if header.number != self.next_chunk {
+            self.next.offset += (HEADER_SIZE + packed.len()) as u64;
+            if header.number != self.next.chunk {
                 self.note_damage();
             }
             // One that comes again would count its samples twice.
-            if header.number >= self.next_chunk {
-                self.next_chunk = header.number.saturating_add(1);
+            if header.number >= self.next.chunk {
+                self.next.chunk = header.number.saturating_add(1);
                 if (header.unpack(&packed).and_then(|plain| self.decode(&plain))).is_none() {
                     self.note_damage();
                 }
@@ -97,7 +100,8 @@ impl Reader {
         let (name, length) = (&self.name, self.file.metadata().map(|file| file.len()));
         if self.is_damaged {
             Some(format!("{name} is damaged; only its sound parts are shown"))
-        } else if !self.assembler.is_ended || length.is_ok_and(|length| length != self.offset) {
+        } else if !self.assembler.is_ended || length.is_ok_and(|length| length != self.next.offset)
+        {
             let lacks = if self.assembler.is_stopped {
                 "names"
             } else {
@@ -116,11 +120,6 @@ impl Reader {
         self.assembler.with_recording(borrow)
     }
 
-    /// Lets a reader that only shows the present run for ever.
-    pub fn forget_spans_before(&mut self, tick: crate::model::Tick) {
-        self.assembler.forget_spans_before(tick);
-    }
-
     /// The recording's id for the module that has this id in the file.
     pub fn module(&self, id: u32) -> Option<u32> {
         self.assembler.module(id)
@@ -133,8 +132,8 @@ impl Reader {
     /// Adds the recording's names to this capture, or to a copy of it, and so completes it.
     pub fn complete(&mut self, file: Arc<File>) -> io::Result<()> {
         // A torn chunk may be longer than what is written over it.
-        file.set_len(self.offset)?;
-        let mut writer = Writer::resume(file, self.offset, self.next_chunk);
+        file.set_len(self.next.offset)?;
+        let mut writer = Writer::resume(file, self.next);
         if !self.assembler.is_stopped && !self.assembler.is_ended {
             writer.write(Record::Warning(CUT_SHORT.to_owned()));
         }

@@ -37,6 +37,21 @@ fn node(id: u32, parent: u32) -> Record {
     })
 }
 
+#[test]
+fn a_reader_that_begins_at_a_restatement_holds_nothing_from_before() {
+    let file = Arc::new(tempfile::tempfile().unwrap());
+    let mut writer = Writer::new(file.clone());
+    (1..=1000).for_each(|id| writer.write(node(id, 0)));
+    writer.flush().unwrap();
+    let start = writer.position();
+    writer.write(node(1001, 0));
+    writer.write(Record::End(true));
+    writer.flush().unwrap();
+    let reader = Reader::open_at(file, "it", start).unwrap();
+    assert_eq!(reader.warning(), None);
+    assert_eq!(reader.into_recording().nodes.len(), 2);
+}
+
 /// Each list becomes a chunk, after one with the definitions.
 fn capture(chunks: &[&[Record]]) -> Vec<u8> {
     let file = Arc::new(tempfile::tempfile().unwrap());

@@ -5,16 +5,15 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
-use super::chunk;
-use crate::model::record::{Name, Record};
+use super::chunk::{self, Position};
+use crate::model::record::{Name, Record, Sink};
 
 const CHUNK_SIZE: usize = 256 << 10;
 
 /// After an error it writes nothing more, so the file is sound up to where it ends.
 pub struct Writer {
     file: Arc<File>,
-    length: u64,
-    chunks: u32,
+    position: Position,
     pending: Vec<u8>,
     error: Option<io::Error>,
 }
@@ -22,29 +21,23 @@ pub struct Writer {
 impl Writer {
     /// The file must be empty.
     pub fn new(file: Arc<File>) -> Self {
-        let mut writer = Self::resume(file, 0, 0);
+        let mut writer = Self::resume(file, Position::default());
         writer.append(&chunk::preamble());
         writer
     }
 
-    /// Goes on after so many bytes and chunks.
-    pub(super) fn resume(file: Arc<File>, length: u64, chunks: u32) -> Self {
+    pub(super) fn resume(file: Arc<File>, position: Position) -> Self {
         Self {
             file,
-            length,
-            chunks,
+            position,
             pending: Vec::new(),
             error: None,
         }
     }
 
-    pub fn write(&mut self, record: Record) {
-        if record.encoded_len() < chunk::LARGEST_CHUNK / 2 {
-            record.encode(&mut self.pending);
-        }
-        if self.pending.len() >= CHUNK_SIZE {
-            self.close_chunk();
-        }
+    /// Where the next chunk will be.
+    pub fn position(&self) -> Position {
+        self.position
     }
 
     /// Hands everything to the kernel, and reports any error so far.
@@ -65,16 +58,27 @@ impl Writer {
 
     fn close_chunk(&mut self) {
         if !self.pending.is_empty() {
-            self.append(&chunk::pack(self.chunks, &self.pending));
-            self.chunks = self.chunks.wrapping_add(1);
+            self.append(&chunk::pack(self.position.chunk, &self.pending));
+            self.position.chunk = self.position.chunk.wrapping_add(1);
             self.pending.clear();
         }
     }
 
     fn append(&mut self, bytes: &[u8]) {
         if self.error.is_none() {
-            self.error = self.file.write_all_at(bytes, self.length).err();
-            self.length += bytes.len() as u64;
+            self.error = self.file.write_all_at(bytes, self.position.offset).err();
+            self.position.offset += bytes.len() as u64;
+        }
+    }
+}
+
+impl Sink for Writer {
+    fn write(&mut self, record: Record) {
+        if record.encoded_len() < chunk::LARGEST_CHUNK / 2 {
+            record.encode(&mut self.pending);
+        }
+        if self.pending.len() >= CHUNK_SIZE {
+            self.close_chunk();
         }
     }
 }

@@ -9,11 +9,12 @@ use clap::builder::{NonEmptyStringValueParser, PossibleValuesParser};
 use clap::{Args, Parser, Subcommand, ValueEnum, ValueHint, value_parser};
 use regex::Regex;
 
-use super::{Usage, output, terminal, values};
+use super::{Usage, as_usage, terminal, values};
 use crate::engine::targets::Selection;
-use crate::model::Pid;
+use crate::model::{MOST_DEPTH, Pid};
 use crate::profile::{GroupBy, Mode, View};
-use crate::session::{DEFAULT_DEPTH, DEFAULT_RATE, MOST_DEPTH, MOST_RATE};
+use crate::session::products::{self, Product};
+use crate::session::{DEFAULT_DEPTH, DEFAULT_RATE, MOST_RATE};
 use crate::symbolize::{self, Symbolizer};
 
 const EXAMPLES: &str = "\
@@ -218,7 +219,7 @@ pub struct Output {
     #[arg(short, long = "output", value_name = "FILE")]
     pub outputs: Vec<PathBuf>,
     /// The format, where the ending doesn't say
-    #[arg(short, long, value_name = "NAME", value_parser = PossibleValuesParser::new(output::format_names()))]
+    #[arg(short, long, value_name = "NAME", value_parser = PossibleValuesParser::new(products::format_names()))]
     pub format: Option<String>,
     /// Print no progress and no summary, only what sampling changed for the target
     #[arg(short, long)]
@@ -347,6 +348,12 @@ impl Target {
             terminal::say(&format!("Matched {}", selection.describe()));
         }
         Ok(selection)
+    }
+}
+
+impl Output {
+    pub fn products(&self, owns_stdout: bool) -> Result<Vec<Product>, Usage> {
+        products::plan(&self.outputs, self.format.as_deref(), owns_stdout).map_err(as_usage)
     }
 }
 

@@ -4,8 +4,9 @@ use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 
-use super::output;
-use crate::engine::{perf, refusal};
+use super::terminal;
+use crate::engine::perf;
+use crate::engine::targets::refusal;
 use crate::model::Pid;
 use crate::model::text::printable;
 use crate::sys::proc::Task;
@@ -46,7 +47,7 @@ pub fn doctor(pid: Option<Pid>) -> Result<ExitCode> {
         ]);
         findings.extend(pid.map(|pid| finding(&format!("process {pid}"), true, target(pid))));
     }
-    output::to_stdout(|out| {
+    terminal::to_stdout(|out| {
         findings.iter().try_for_each(
             |Finding {
                  subject,
@@ -109,7 +110,7 @@ fn open_files() -> Result<String> {
 
 fn sockets() -> Result<String> {
     ensure!(
-        Socket::borrow(Task::leader(std::process::id() as Pid), 1).is_ok(),
+        Socket::borrow(Task::own(), 1).is_ok(),
         "it is refused, so a stop can lengthen or interrupt a wait on a socket with a timeout; in \
         a container, add --cap-add SYS_PTRACE, or use --guard-calls"
     );

@@ -3,10 +3,9 @@
 mod args;
 mod doctor;
 mod dump;
-mod output;
+mod publisher;
 mod record;
 mod report;
-mod summary;
 mod terminal;
 mod top;
 mod values;
@@ -33,6 +32,11 @@ impl fmt::Display for Usage {
 }
 
 impl std::error::Error for Usage {}
+
+/// For a failure that only the arguments can have caused.
+fn as_usage(error: anyhow::Error) -> Usage {
+    Usage(format!("{error:#}"))
+}
 
 /// A failure whose message has been printed already.
 #[derive(Debug)]
@@ -66,9 +70,9 @@ fn execute(command: Command) -> Result<ExitCode> {
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "sampler", &mut script);
-            output::to_stdout(|out| out.write_all(&script))?;
+            terminal::to_stdout(|out| out.write_all(&script))?;
         }
-        Command::Man => output::to_stdout(write_manual)?,
+        Command::Man => terminal::to_stdout(write_manual)?,
     }
     Ok(ExitCode::SUCCESS)
 }

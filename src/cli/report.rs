@@ -1,30 +1,27 @@
 //! `sampler report` and `sampler diff`.
 
 use std::fs::File;
-use std::io::{self, Read};
-use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::slice;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
+use nix::sys::signal::Signal;
 
 use super::args::{Diff, Report};
-use super::output::{self, Content, Destination, Product, Publisher};
-use super::summary::Summary;
+use super::publisher::Publisher;
 use super::{Usage, terminal};
-use crate::capture;
-use crate::naming::Named;
-use crate::profile::{Input, Profile, read_folded};
+use crate::analysis::Summary;
+use crate::profile::{Input, Profile};
+use crate::session;
+use crate::session::destination::{self, Destination};
+use crate::session::products::{Content, Product};
 use crate::symbolize::Symbolizer;
-use crate::sys::{files, inbox};
-
-/// Enough of a file to tell a capture from folded stacks.
-const START_LENGTH: u64 = 16;
+use crate::sys::{files, inbox, signals};
 
 pub fn report(arguments: Report) -> Result<()> {
-    inbox::before_being_ended(output::remove_unfinished_file)?;
+    tidy_when_ended()?;
     let Report {
         inputs: paths,
         output,
@@ -36,7 +33,7 @@ pub fn report(arguments: Report) -> Result<()> {
     let products = if only_pushes {
         Vec::new()
     } else {
-        output::products(&output, true)?
+        output.products(true)?
     };
     let wants_capture = products
         .iter()
@@ -63,14 +60,14 @@ pub fn report(arguments: Report) -> Result<()> {
 }
 
 pub fn diff(arguments: Diff) -> Result<()> {
-    inbox::before_being_ended(output::remove_unfinished_file)?;
+    tidy_when_ended()?;
     let Diff {
         before,
         after,
         output,
         view,
     } = arguments;
-    let products = output::products(&output, true)?;
+    let products = output.products(true)?;
     let mut formats = Vec::new();
     for product in &products {
         match product.content {
@@ -91,6 +88,7 @@ pub fn diff(arguments: Diff) -> Result<()> {
         .each_ref()
         .map(|input| Profile::build(slice::from_ref(input), &view));
     for (format, Product { destination, .. }) in formats.iter().zip(&products) {
+        terminal::show_writing(destination);
         destination.write(|out| format.write_diff(&before, &after, destination.is_gzip(), out))?;
         if !output.quiet && *destination != Destination::Stdout {
             terminal::say(&format!("Wrote {destination}"));
@@ -156,46 +154,26 @@ impl Loader {
     }
 
     fn load(&mut self, path: &Path) -> Result<Input> {
-        // /dev/stdin can't be opened if it is a socket, or another user's pipe.
-        let (name, opened) = match path == Path::new("-") {
-            true => {
-                let stdin = io::stdin().as_fd().try_clone_to_owned();
-                ("standard input".to_owned(), stdin.map(File::from))
-            }
-            false => (path.display().to_string(), File::open(path)),
-        };
-        let cannot_read = || format!("can't read {name}");
-        terminal::progress(&format!("reading {name}"));
-        let (mut file, mut start) = (opened.with_context(cannot_read)?, Vec::new());
-        (&file)
-            .take(START_LENGTH)
-            .read_to_end(&mut start)
-            .with_context(cannot_read)?;
-        if !capture::has_ending(path) && !capture::has_magic(&start) {
-            return read_folded(&name, start.chain(file));
-        }
-        // A capture is read out of order, which a pipe doesn't allow. And one that is to be
-        // completed must not grow meanwhile.
-        if self.copy.is_some() || !file.metadata()?.is_file() {
-            let mut whole = (self.copy.as_deref()).map_or_else(files::scratch, File::try_clone)?;
-            io::copy(&mut start.chain(file), &mut whole)
-                .with_context(|| format!("can't make a temporary copy of {name}"))?;
-            file = whole;
-        }
-        let mut named = Named::file(file, &name, &mut self.symbolizer, &mut terminal::progress)?;
+        let (names, copy) = (&mut self.symbolizer, self.copy.clone());
+        let loaded = session::load(path, names, copy, &mut terminal::progress)?;
         // Even --quiet doesn't hide that the profile is not all there.
-        named
-            .reader
-            .warning()
-            .iter()
-            .for_each(|warning| terminal::warn(warning));
-        if let Some(copy) = self.copy.clone() {
-            named
-                .reader
-                .complete(copy)
-                .context("can't copy the capture")?;
-        }
-        self.summary.warnings.extend(named.warnings);
-        Ok(Input::Recording(named.reader.into_recording()))
+        loaded.damage.iter().for_each(|it| terminal::warn(it));
+        self.summary.warnings.extend(loaded.warnings);
+        Ok(loaded.input)
     }
+}
+
+/// Has Ctrl-C, SIGTERM and SIGHUP leave no temporary file. Must be called before there are threads.
+fn tidy_when_ended() -> Result<()> {
+    inbox::before_being_ended(destination::remove_unfinished_file)?;
+    // ctrlc would install its handler even over an inherited wish to ignore the signal.
+    if !signals::given().ignored.contains(Signal::SIGINT) {
+        ctrlc::set_handler(|| {
+            destination::remove_unfinished_file();
+            signals::die_by(libc::SIGINT);
+            // The first process of a container can't be ended by its own signal.
+            std::process::exit(128 + libc::SIGINT);
+        })?;
+    }
+    Ok(())
 }

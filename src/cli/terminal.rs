@@ -6,8 +6,9 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
 use nix::unistd::{getpgrp, tcgetpgrp};
 
-use crate::export::words::shortened;
 use crate::model::text::printable;
+use crate::model::words::shortened;
+use crate::session::destination::Destination;
 
 /// Narrow enough that the line doesn't wrap.
 const PROGRESS_WIDTH: usize = 72;
@@ -82,6 +83,18 @@ pub fn shows_progress() -> bool {
 
 pub fn erase_progress() {
     line().erase();
+}
+
+pub fn to_stdout(fill: impl FnOnce(&mut dyn Write) -> std::io::Result<()>) -> anyhow::Result<()> {
+    Destination::Stdout.write(fill)
+}
+
+/// Says that something is being written, unless that would land among what is written.
+pub fn show_writing(destination: &Destination) {
+    match destination {
+        Destination::Stdout => erase_progress(),
+        _ => progress(&format!("writing {destination}")),
+    }
 }
 
 /// Whether the keyboard's signals come to the sampler.

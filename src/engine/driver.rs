@@ -4,35 +4,37 @@ use std::sync::Arc;
 
 use anyhow::{Result, bail};
 
-use super::census::Budgets;
-use super::copy::Copier;
-use super::counters::Meter;
-use super::examine::examine;
-use super::job::{Job, NAME_CHECKS};
+use super::attach::Attacher;
+use super::backend::{Abilities, Backend};
+use super::channel::{Channel, Order};
 use super::perf::Perf;
 use super::ptrace::Tracer;
-use super::targets::Finder;
-use super::{Backend, Channel, Kind, Order, Settings, Subject, locks};
-use crate::model::observation::{Observation, Retake, Scout};
+use super::settings::{BackendChoice, Settings};
+use super::targets::{Job, Selection};
+use super::tick::{self, Ticker};
+use crate::model::observation::{Observation, Prewalker};
 use crate::model::record::{Costs, Mark};
 use crate::model::{Pid, Tick};
 use crate::sys::clock::{self, MILLISECOND, SECOND};
+use crate::sys::spawn::Gate;
 
-const MOST_RETAKES: u8 = 2;
+/// What to sample.
+pub enum Subject {
+    /// A child that waits to exec.
+    Command(Pid, Gate),
+    Running(Selection),
+}
 
 struct Driver {
     job: Job,
     backend: Box<dyn Backend>,
-    finder: Option<Finder>,
-    budgets: Budgets,
-    meter: Meter,
+    attacher: Option<Attacher>,
+    ticker: Ticker,
     paused_at: Option<u64>,
     is_stopping: bool,
     next_interval: Tick,
     costs_sent_at: u64,
     own_cpu_before: u64,
-    /// Threads whose names are still to be read in this round.
-    unnamed: Vec<Pid>,
 }
 
 /// Samples until told to stop, the time is up or the subject has ended.
@@ -43,26 +45,24 @@ pub fn run(
     settings: Settings,
     subject: Subject,
     channel: Arc<Channel>,
-    scout: Box<dyn Scout>,
-    on_start: impl FnOnce(u64) -> Result<()>,
+    prewalker: Box<dyn Prewalker>,
+    on_start: impl FnOnce(u64, Abilities) -> Result<()>,
 ) -> Result<()> {
     clock::be_punctual();
-    let backend: Box<dyn Backend> = match settings.kind {
-        Kind::Ptrace => Box::new(Tracer::new(&settings)?),
-        Kind::Perf { ring_pages } => Box::new(Perf::new(&settings, ring_pages)?),
+    let backend: Box<dyn Backend> = match settings.backend {
+        BackendChoice::Ptrace => Box::new(Tracer::new(&settings)?),
+        BackendChoice::Perf { ring_pages } => Box::new(Perf::new(&settings, ring_pages)?),
     };
     let mut driver = Driver {
         backend,
-        finder: None,
-        budgets: Budgets::default(),
-        meter: Meter::default(),
+        attacher: None,
+        ticker: Ticker::new(),
         paused_at: settings.paused.then_some(0),
         is_stopping: false,
         next_interval: settings.interval.unwrap_or(Tick::MAX),
         costs_sent_at: 0,
         own_cpu_before: 0,
-        unnamed: Vec::new(),
-        job: Job::new(settings, channel, Copier::new(scout)),
+        job: Job::new(settings, channel, prewalker),
     };
     let result = driver
         .begin(subject, on_start)
@@ -76,7 +76,11 @@ pub fn run(
 }
 
 impl Driver {
-    fn begin(&mut self, subject: Subject, on_start: impl FnOnce(u64) -> Result<()>) -> Result<()> {
+    fn begin(
+        &mut self,
+        subject: Subject,
+        on_start: impl FnOnce(u64, Abilities) -> Result<()>,
+    ) -> Result<()> {
         let mut gate = None;
         match subject {
             Subject::Command(pid, held) => {
@@ -84,13 +88,13 @@ impl Driver {
                 (self.job.command, gate) = (Some(pid), Some(held));
             }
             Subject::Running(selection) => {
-                let finder = self.finder.insert(Finder::new(selection));
-                finder.attach_all(&mut self.job, self.backend.as_mut())?;
+                let attacher = self.attacher.insert(Attacher::new(selection));
+                attacher.attach_all(&mut self.job, self.backend.as_mut())?;
             }
         }
         let start = clock::now();
         self.job.schedule.begin(start);
-        on_start(start)?;
+        on_start(start, self.backend.abilities())?;
         gate.into_iter().for_each(|gate| gate.open());
         Ok(())
     }
@@ -113,8 +117,8 @@ impl Driver {
             if self.job.channel.is_overflowing() {
                 bail!("the capture can't be written fast enough; put it on a faster disk");
             }
-            if let Some(finder) = &mut self.finder {
-                finder.attach_newcomers(&mut self.job, self.backend.as_mut(), now);
+            if let Some(attacher) = &mut self.attacher {
+                attacher.attach_newcomers(&mut self.job, self.backend.as_mut(), now);
             }
             if self.paused_at.is_some() {
                 self.close_intervals(self.job.schedule.tick_at(now));
@@ -155,8 +159,8 @@ impl Driver {
             let is_done = !self.backend.is_busy() && self.job.channel.is_drained();
             return is_done && !self.obey() || self.is_stopping;
         }
-        let has_ended = match &mut self.finder {
-            Some(finder) => !finder.has_targets(&self.job),
+        let has_ended = match &mut self.attacher {
+            Some(attacher) => !attacher.has_targets(&self.job),
             None => self.job.has_command_ended,
         };
         has_ended || self.is_stopping || now >= self.ends_at()
@@ -170,7 +174,10 @@ impl Driver {
                 Order::Stop => self.is_stopping = true,
                 Order::TogglePause if self.paused_at.is_some() => self.resume(),
                 Order::TogglePause => self.pause(),
-                Order::Retake(retake) => self.retake(*retake),
+                Order::Retake(_) if self.paused_at.is_some() => {}
+                Order::Retake(retake) => {
+                    tick::retake(&mut self.job, self.backend.as_mut(), *retake);
+                }
             }
         }
         !orders.is_empty()
@@ -180,11 +187,8 @@ impl Driver {
         self.paused_at = Some(self.job.elapsed());
         let tick = self.job.schedule.tick_at(clock::now());
         self.job.channel.send(Observation::Paused(tick));
-        for process in self.job.processes.values_mut() {
-            process
-                .threads
-                .values_mut()
-                .for_each(|thread| thread.due = None);
+        for tid in self.job.tids() {
+            self.job.take_request(tid);
         }
     }
 
@@ -203,12 +207,7 @@ impl Driver {
         self.end_pause();
         let tick = self.job.schedule.tick_at(clock::now());
         self.job.schedule.skip_to(tick);
-        for process in self.job.processes.values_mut() {
-            for thread in process.threads.values_mut() {
-                (thread.rests_at, thread.latest, thread.start) = (None, None, tick);
-                process.census.watch(thread);
-            }
-        }
+        self.job.restart_snapshots(tick);
     }
 
     fn tick(&mut self, now: u64) {
@@ -218,9 +217,8 @@ impl Driver {
         self.close_intervals(tick);
         self.job.costs.ticks += 1;
         self.job.costs.missed_ticks += u64::from(missed);
-        let pids: Vec<Pid> = self.job.processes.keys().copied().collect();
-        for pid in pids {
-            self.sample_process(pid, tick);
+        for pid in self.job.pids() {
+            (self.ticker).sample_process(&mut self.job, self.backend.as_mut(), pid, tick);
         }
         self.job.channel.send(Observation::Progress(tick + 1));
         // However much there is to do, the target keeps half the time.
@@ -228,115 +226,10 @@ impl Driver {
         self.job
             .schedule
             .rest_until(done + (done - now).min(100 * MILLISECOND));
-        self.check_names(done);
-        self.meter.read(&mut self.job, done);
+        self.job.check_names(done);
+        self.ticker.read_counters(&mut self.job, done);
         if done - self.costs_sent_at >= SECOND {
             self.send_costs();
-        }
-    }
-
-    fn sample_process(&mut self, pid: Pid, tick: Tick) {
-        let Some(process) = self.job.processes.get_mut(&pid) else {
-            return;
-        };
-        let changed = (process.census).take(pid, &mut process.threads, &mut self.budgets);
-        process.counters.is_stale |= !changed.is_empty();
-        for (place, &tid) in changed.iter().enumerate() {
-            if place > 0 {
-                self.backend.pump(&mut self.job);
-            }
-            if self.needs_a_look(tid, tick) {
-                examine(&mut self.job, self.backend.as_mut(), tid, tick);
-            }
-        }
-        if !changed.is_empty() {
-            locks::update_owners(&mut self.job, pid, tick);
-        }
-        let is_unwatched = self.job.settings.kind != Kind::Ptrace;
-        let process = self.job.processes.get(&pid);
-        if process.is_some_and(|p| p.threads.is_empty() && (p.is_foreign || is_unwatched)) {
-            self.job.end_process(pid);
-        }
-    }
-
-    fn needs_a_look(&mut self, tid: Pid, tick: Tick) -> bool {
-        let Settings {
-            period_ns,
-            guard_calls,
-            suspend_always,
-            ..
-        } = self.job.settings;
-        let Some(thread) = self.job.thread(tid).filter(|thread| thread.start <= tick) else {
-            return false;
-        };
-        // The kernel doesn't count the time that a guarded thread spends in our stops.
-        let may_hold =
-            !guard_calls && !suspend_always && thread.due.is_none() && thread.latest.is_some();
-        let (count, is_running) = (thread.count, thread.is_running());
-        !(thread
-            .balance
-            .holds(clock::now(), count, is_running, period_ns)
-            && may_hold)
-    }
-
-    fn retake(
-        &mut self,
-        Retake {
-            tid,
-            since,
-            needs_walk,
-        }: Retake,
-    ) {
-        let job = &mut self.job;
-        let Settings { once, kind, .. } = job.settings;
-        let Some(process) = job.process_of(tid) else {
-            return;
-        };
-        let Some(thread) = process.threads.get_mut(&tid) else {
-            return;
-        };
-        process.memory.needs_walks |= needs_walk;
-        let is_latest = thread
-            .latest
-            .as_ref()
-            .is_some_and(|latest| latest.0 == since);
-        if !is_latest || thread.due.is_some() || self.paused_at.is_some() {
-            return;
-        }
-        process.census.recount(thread);
-        let is_as_it_was = thread.rests_at == Some(thread.count) || once;
-        // For a running thread, any moment of the period is as good as another.
-        let can_stop = thread.is_running() && kind == Kind::Ptrace;
-        if (is_as_it_was || can_stop) && thread.retakes < MOST_RETAKES {
-            thread.retakes += 1;
-            process.census.watch(thread);
-            examine(job, self.backend.as_mut(), tid, since);
-        }
-    }
-
-    /// A thread that is named by another doesn't run, so nothing else would notice.
-    fn check_names(&mut self, now: u64) {
-        if self.unnamed.is_empty() {
-            self.unnamed.extend(self.job.pids.keys());
-        }
-        let is_turn = self.job.costs.ticks.is_multiple_of(8);
-        let mut tids = Vec::from_iter(self.unnamed.pop_if(|_| is_turn));
-        for (round, age) in NAME_CHECKS.into_iter().enumerate() {
-            while let Some(born) = self.job.newborn[round].pop_front_if(|born| born.1 + age <= now)
-            {
-                let is_alive = self.job.pids.contains_key(&born.0);
-                tids.extend(is_alive.then_some(born.0));
-                if let Some(next) = self.job.newborn.get_mut(round + 1).filter(|_| is_alive) {
-                    next.push_back(born);
-                }
-            }
-        }
-        for tid in tids {
-            if let Some(thread) = self.job.thread(tid).filter(|thread| !thread.is_running())
-                && let Ok(stat) = thread.task.stat_once()
-            {
-                self.job.rename_in_retrospect(tid, &stat.name);
-            }
         }
     }
 
@@ -354,16 +247,8 @@ impl Driver {
         self.send_costs();
         self.job.channel.send(Observation::Interval(boundary));
         self.job.channel.hurry();
-        (self.job.costs, self.job.pauses) = Default::default();
+        self.job.begin_interval();
         self.own_cpu_before = clock::own_cpu();
-        for process in self.job.processes.values_mut() {
-            process.counters = Default::default();
-            process.counters.is_stale = true;
-            process
-                .threads
-                .values_mut()
-                .for_each(|thread| thread.has_run = false);
-        }
     }
 
     fn send_costs(&mut self) {

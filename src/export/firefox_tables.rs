@@ -83,7 +83,7 @@ impl<'p> Tables<'p> {
         match frame.kind {
             FrameKind::User => 1,
             FrameKind::Kernel => 2,
-            FrameKind::Marker if self.profile.stacks.is_wait(frame) => 3,
+            FrameKind::Wait => 3,
             FrameKind::Marker => 0,
         }
     }

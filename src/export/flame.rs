@@ -5,10 +5,11 @@ use std::io::{self, Write};
 
 use inferno::flamegraph::color::{BackgroundColor, Color, PaletteMap};
 use inferno::flamegraph::{self, Options, TextTruncateDirection};
-use regex::Regex;
+use quick_xml::events::{BytesStart, BytesText, Event};
+use quick_xml::{Reader, Writer};
 use rustc_hash::FxBuildHasher;
 
-use super::words::shortened;
+use crate::model::words::shortened;
 use crate::profile::Tree;
 
 // Names hold no control characters, so these can ride through inferno and be undone afterwards.
@@ -67,7 +68,7 @@ impl Flame<'_> {
         options.min_width = 0.0;
         let mut svg = Vec::new();
         flamegraph::from_lines(&mut options, lines.lines(), &mut svg)?;
-        self.finish(svg, out)
+        self.finish(&svg, out)
     }
 
     /// The nodes to draw with their depths, depth first, and the depth at which they were cut.
@@ -151,36 +152,40 @@ impl Flame<'_> {
         lines
     }
 
-    fn finish(&self, mut svg: Vec<u8>, out: &mut dyn Write) -> io::Result<()> {
-        svg.retain(|&byte| byte != LINE_START as u8 && !(FIRST_SHADE..b' ').contains(&byte));
-        for byte in svg.iter_mut().filter(|byte| **byte == SEMICOLON as u8) {
-            *byte = b';';
+    /// Copies inferno's document, with its names restored and a strip for the legend under it.
+    fn finish(&self, svg: &[u8], out: &mut dyn Write) -> io::Result<()> {
+        let (mut reader, mut writer) = (Reader::from_reader(svg), Writer::new(out));
+        let (mut depth, mut top) = (0, 0);
+        loop {
+            let mut event = reader.read_event().map_err(io::Error::other)?;
+            match &mut event {
+                Event::Start(element) if element.name().as_ref() == b"title" => {
+                    let title = reader.read_text(element.name()).map_err(io::Error::other)?;
+                    let title = String::from_utf8_lossy(&title);
+                    // Inferno's own figures end each title.
+                    let cut = title.rsplit_once(" (").filter(|_| self.figures.is_some());
+                    let title = restored(cut.map_or(&title, |(name, _)| name));
+                    writer.create_element("title").write_text_content(title)?;
+                    continue;
+                }
+                Event::Start(element) => {
+                    if depth == 0 {
+                        (top, *element) = with_room_for_legend(element)?;
+                    }
+                    depth += 1;
+                }
+                Event::Text(text) => *text = restored(&String::from_utf8_lossy(text)),
+                Event::End(_) if depth == 1 => {
+                    self.write_legend(top, writer.get_mut())?;
+                    let script = include_str!("flame.js");
+                    write!(writer.get_mut(), "<script><![CDATA[\n{script}]]></script>")?;
+                }
+                Event::End(_) => depth -= 1,
+                Event::Eof => return writeln!(writer.get_mut()),
+                _ => {}
+            }
+            writer.write_event(event)?;
         }
-        let mut svg = String::from_utf8(svg).map_err(io::Error::other)?;
-        let pattern = |text| Regex::new(text).map_err(io::Error::other);
-        if self.figures.is_some() {
-            let counts = pattern(r" \([0-9,]+ samples, [0-9.]+%\)</title>")?;
-            svg = counts.replace_all(&svg, "</title>").into_owned();
-        }
-        // The legend gets a strip of its own, under the rest.
-        let size = pattern(r#"height="([0-9]+)"( onload="[^"]*" viewBox="0 0 [0-9]+) [0-9]+""#)?;
-        let (Some(found), Some(end)) = (size.captures(&svg), svg.rfind("</svg>")) else {
-            return out.write_all(svg.as_bytes());
-        };
-        let top: usize = found[1].parse().map_err(io::Error::other)?;
-        let (height, place) = (top + LEGEND_HEIGHT, found.get_match());
-        let (head, body) = (&svg[..place.start()], &svg[place.end()..end]);
-        write!(
-            out,
-            r#"{head}height="{height}"{} {height}"{body}"#,
-            &found[2]
-        )?;
-        self.write_legend(top, out)?;
-        writeln!(
-            out,
-            "<script><![CDATA[\n{}]]></script></svg>",
-            include_str!("flame.js")
-        )
     }
 
     fn write_legend(&self, top: usize, out: &mut dyn Write) -> io::Result<()> {
@@ -208,17 +213,41 @@ impl Flame<'_> {
     }
 
     fn write_empty(&self, out: &mut dyn Write) -> io::Result<()> {
-        let title = self.title.replace('&', "&amp;").replace('<', "&lt;");
+        let title = quick_xml::escape::partial_escape(&self.title);
         writeln!(
             out,
             r#"<svg xmlns="http://www.w3.org/2000/svg" width="1200" height="80" font-family="monospace" text-anchor="middle">
 <rect width="100%" height="100%" fill="rgb(250,250,250)"/>
-<text id="title" x="50%" y="24" font-size="17">{}</text>
+<text id="title" x="50%" y="24" font-size="17">{title}</text>
 <text x="50%" y="56" font-size="12">No samples</text>
-</svg>"#,
-            title.replace('>', "&gt;")
+</svg>"#
         )
     }
+}
+
+/// Undoes what was put into a name, which is escaped already, for its ride through inferno.
+fn restored(text: &str) -> BytesText<'static> {
+    let is_added = |it| it == LINE_START || (char::from(FIRST_SHADE)..' ').contains(&it);
+    BytesText::from_escaped(text.replace(is_added, "").replace(SEMICOLON, ";"))
+}
+
+/// The height of the root element, and that element made taller.
+fn with_room_for_legend(root: &BytesStart) -> io::Result<(usize, BytesStart<'static>)> {
+    let number = |name: &str| {
+        let value = root.try_get_attribute(name).ok()??.value;
+        str::from_utf8(&value).ok()?.parse::<usize>().ok()
+    };
+    let top = number("height").ok_or(io::ErrorKind::InvalidData)?;
+    let (mut taller, height) = (BytesStart::new("svg"), top + LEGEND_HEIGHT);
+    let view = format!("0 0 {} {height}", number("width").unwrap_or(0));
+    for attribute in root.attributes().flatten() {
+        match attribute.key.as_ref() {
+            b"height" => taller.push_attribute(("height", &*height.to_string())),
+            b"viewBox" => taller.push_attribute(("viewBox", &*view)),
+            _ => taller.push_attribute(attribute),
+        }
+    }
+    Ok((top, taller))
 }
 
 fn colour([r, g, b]: [u8; 3]) -> Color {

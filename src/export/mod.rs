@@ -16,8 +16,8 @@ mod svg;
 mod sysprof;
 mod text;
 mod text_diff;
+mod titles;
 mod wire;
-pub mod words;
 
 #[cfg(test)]
 mod tests;

@@ -104,9 +104,9 @@ fn names_and_mappings(profile: &Profile) -> InternedData {
     data
 }
 
-fn frames(profile: &Profile) -> Vec<schema::Frame> {
+fn frames(profile: &Profile) -> Vec<schema::InternedFrame> {
     let frames = (1..).zip(&profile.stacks.frames);
-    let frames = frames.map(|(iid, frame)| schema::Frame {
+    let frames = frames.map(|(iid, frame)| schema::InternedFrame {
         iid,
         function_name_id: frame.label.into(),
         mapping_id: u64::from(frame.module.unwrap_or(0)) + 1,

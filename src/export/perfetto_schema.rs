@@ -95,7 +95,7 @@ pub struct InternedData {
     #[prost(message, repeated, tag = "5")]
     pub function_names: Vec<Text>,
     #[prost(message, repeated, tag = "6")]
-    pub frames: Vec<Frame>,
+    pub frames: Vec<InternedFrame>,
     #[prost(message, repeated, tag = "7")]
     pub callstacks: Vec<Callstack>,
     #[prost(message, repeated, tag = "16")]
@@ -133,7 +133,7 @@ pub struct Mapping {
 }
 
 #[derive(Message)]
-pub struct Frame {
+pub struct InternedFrame {
     #[prost(uint64, tag = "1")]
     pub iid: u64,
     #[prost(uint64, tag = "2")]

@@ -4,7 +4,8 @@ use std::io::{self, Write};
 
 use super::Format;
 use super::flame::{Flame, Shade};
-use super::words::{counted, extent, percent, title};
+use super::titles::{extent, title};
+use crate::model::words::{counted, percent};
 use crate::profile::{Profile, Time, Tree};
 
 pub const FORMAT: Format = Format {

@@ -7,18 +7,20 @@ use serde_json::Value;
 
 use super::Format;
 use crate::model::record::{Counter, Mapping, Mark};
-use crate::profile::sketch::{Sketch, export};
-use crate::profile::{Input, Profile, View, read_folded};
+use crate::profile::test_recording::{RecordingBuilder, export};
+use crate::profile::{Input, Profile, View};
 
-fn one_stack(stack: &str, periods: u32) -> Sketch {
-    let mut sketch = Sketch::new();
-    let main = sketch.thread("app");
-    sketch.run(main, stack, periods);
-    sketch
+fn one_stack(stack: &str, periods: u32) -> RecordingBuilder {
+    let mut builder = RecordingBuilder::new();
+    let main = builder.thread("app");
+    builder.run(main, stack, periods);
+    builder
 }
 
 fn folded(text: &str) -> [Input; 1] {
-    [read_folded("in", text.as_bytes()).unwrap()]
+    [crate::profile::Input::Folded(
+        crate::import::read_folded("in", text.as_bytes()).unwrap(),
+    )]
 }
 
 fn with_timeline() -> View {
@@ -77,7 +79,7 @@ fn an_ending_picks_its_format() {
 
 #[test]
 fn an_empty_profile_is_no_error() {
-    assert_eq!(refusals(&[Sketch::new().input()]), [""; 0]);
+    assert_eq!(refusals(&[RecordingBuilder::new().input()]), [""; 0]);
     assert_eq!(refusals(&[]), [""; 0]);
     for format in Format::ALL.iter().filter(|it| it.can_diff()) {
         assert!(!diff(format.name, "", "a 1").is_empty());
@@ -109,8 +111,8 @@ fn every_format_holds_a_very_deep_stack() {
 
 #[test]
 fn extreme_numbers_are_written_or_refused() {
-    let mut sketch = one_stack("main", u32::MAX);
-    let recording = &mut sketch.recording;
+    let mut builder = one_stack("main", u32::MAX);
+    let recording = &mut builder.recording;
     recording.header.period_ns = u64::from(u32::MAX);
     recording.header.start_unix_ns = u64::MAX;
     recording.mappings[0].bias = u64::MAX;
@@ -131,7 +133,7 @@ fn extreme_numbers_are_written_or_refused() {
     fast.recording.header.period_ns = 1;
     // So that what is left of the Firefox samples is quick to write.
     let firefox = Format::named("firefox");
-    let inputs = [sketch.input(), sketch.input(), fast.input()];
+    let inputs = [builder.input(), builder.input(), fast.input()];
     let profile = Profile::build(&inputs, &with_timeline());
     let formats = Format::ALL.iter().filter(|it| Some(**it) != firefox);
     let refusals = formats.filter(|it| it.write(&profile, false, &mut io::sink()).is_err());
@@ -155,9 +157,9 @@ fn a_failed_write_keeps_its_kind() {
 
 #[test]
 fn the_svg_keeps_names_whole_and_as_text() {
-    let mut sketch = one_stack("<script&\"|[u8; 32]|f_[k]|g 12", 4);
-    sketch.recording.processes[1].name = "# 1".to_owned();
-    let svg = sketch.text("svg", &View::default());
+    let mut builder = one_stack("<script&\"|[u8; 32]|f_[k]|g 12", 4);
+    builder.recording.processes[1].name = "# 1".to_owned();
+    let svg = builder.text("svg", &View::default());
     for name in ["# 1", "&lt;script&amp;&quot;", "[u8; 32]", "f_[k]", "g 12"] {
         assert!(
             svg.contains(&format!("<title>{name} (4 samples, 100.00%)")),
@@ -170,28 +172,28 @@ fn the_svg_keeps_names_whole_and_as_text() {
 
 #[test]
 fn the_svg_of_deep_recursion_stays_small() {
-    let mut sketch = one_stack(&"descend|".repeat(10_000), 1);
-    let span = sketch.recording.spans[0];
-    sketch.recording.spans = (1..=10_000)
+    let mut builder = one_stack(&"descend|".repeat(10_000), 1);
+    let span = builder.recording.spans[0];
+    builder.recording.spans = (1..=10_000)
         .map(|node| crate::model::recording::Span {
             node,
             start: node,
             ..span
         })
         .collect();
-    let svg = sketch.text("svg", &View::default());
+    let svg = builder.text("svg", &View::default());
     assert!(svg.contains("Drawn to a depth of") && svg.contains("all (10,000 samples"));
 }
 
 #[test]
 fn the_text_report_ranks_waits_and_sets_idle_threads_apart() {
-    let mut sketch = one_stack("main|work", 5);
-    sketch.wait(1, "main|nap", 1, "nanosleep");
-    sketch.wait(1, "main|fetch", 4, "read pipe:[7]");
-    let pool = sketch.thread("pool");
-    sketch.wait(pool, "park", 10, "futex");
-    sketch.recording.threads[pool as usize].ran = false;
-    let report = sketch.text("text", &View::default());
+    let mut builder = one_stack("main|work", 5);
+    builder.wait(1, "main|nap", 1, "nanosleep");
+    builder.wait(1, "main|fetch", 4, "read pipe:[7]");
+    let pool = builder.thread("pool");
+    builder.wait(pool, "park", 10, "futex");
+    builder.recording.threads[pool as usize].ran = false;
+    let report = builder.text("text", &View::default());
     let mut rest = report.as_str();
     for expected in [
         "50.0% is from 1 thread that never ran",
@@ -220,11 +222,11 @@ fn a_diff_ignores_length_and_shows_what_vanished() {
 
 #[test]
 fn a_chrome_slice_lasts_while_its_frame_is_seen() {
-    let mut sketch = one_stack("main|a", 2);
-    sketch.run(1, "main", 1);
-    sketch.run(1, "main|a", 1);
-    sketch.run(1, "main|a", 1).start += 5;
-    let trace: Value = serde_json::from_slice(&sketch.export("chrome", &View::default())).unwrap();
+    let mut builder = one_stack("main|a", 2);
+    builder.run(1, "main", 1);
+    builder.run(1, "main|a", 1);
+    builder.run(1, "main|a", 1).start += 5;
+    let trace: Value = serde_json::from_slice(&builder.export("chrome", &View::default())).unwrap();
     let slices = trace["traceEvents"]
         .as_array()
         .unwrap()
@@ -240,9 +242,9 @@ fn a_chrome_slice_lasts_while_its_frame_is_seen() {
 
 #[test]
 fn markup_declares_again_when_a_library_is_replaced() {
-    let mut sketch = one_stack("main|old", 1);
-    let node = sketch.run(1, "new", 1).node;
-    let recording = &mut sketch.recording;
+    let mut builder = one_stack("main|old", 1);
+    let node = builder.run(1, "new", 1).node;
+    let recording = &mut builder.recording;
     recording.threads[1].name = "{{{reset}}}".to_owned();
     recording.modules.push(recording.modules[1].clone());
     recording.modules[2].path = b"/lib/a:b".to_vec();
@@ -251,7 +253,7 @@ fn markup_declares_again_when_a_library_is_replaced() {
         ..recording.mappings[0].clone()
     });
     recording.nodes[node as usize].module = 2;
-    let markup = String::from_utf8(export(&[sketch.input()], "markup", &View::default())).unwrap();
+    let markup = String::from_utf8(export(&[builder.input()], "markup", &View::default())).unwrap();
     let parts: Vec<_> = markup.split("{{{reset}}}").collect();
     assert_eq!(parts.len(), 3, "{markup}");
     assert!(parts[1].contains("{{{bt:0:0x551010:pc}}}\n{{{bt:1:0x551001:ra}}}"));

@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 use super::Format;
-use super::words::{counted, duration, extent, percent, shortened, title};
+use super::titles::{NAME_WIDTH, extent, title};
+use crate::model::words::{counted, duration, percent, shortened};
 use crate::profile::{FrameKind, FunctionTime, Profile, Row, Tree, functions};
 
 pub const FORMAT: Format = Format {
@@ -14,7 +15,6 @@ pub const FORMAT: Format = Format {
 };
 
 const TABLE_ROWS: usize = 15;
-pub(super) const NAME_WIDTH: usize = 100;
 const TREE_ROWS: usize = 200;
 const DEEPEST_INDENT: usize = 40;
 /// Calls with a smaller percentage are left out of the tree.
@@ -118,7 +118,9 @@ fn callers<'p>(profile: &'p Profile, row: &Row) -> Vec<&'p str> {
     let stacks = &profile.stacks;
     let mut frames: Vec<_> = stacks.frames_of(row.stack).collect();
     // Under --blame, the frames inside the outermost lock are its holder's.
-    let outermost_wait = frames.iter().rposition(|frame| stacks.is_wait(frame));
+    let outermost_wait = frames
+        .iter()
+        .rposition(|frame| frame.kind == FrameKind::Wait);
     frames.drain(..outermost_wait.unwrap_or(0));
     frames.retain(|frame| frame.kind == FrameKind::User);
     let in_libc = |module: u32| {

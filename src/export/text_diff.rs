@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 
-use super::text::NAME_WIDTH;
-use super::words::{extent, percent, shortened, title};
+use super::titles::{NAME_WIDTH, extent, title};
+use crate::model::words::{percent, shortened};
 use crate::profile::{FunctionTime, Profile, Tree, functions};
 
 const TABLE_ROWS: usize = 15;

@@ -1,14 +1,21 @@
 //! The data that passes between stages. No I/O.
 
 mod disturbance;
+pub mod frame;
 pub mod observation;
 pub mod record;
 pub mod recording;
 pub mod registers;
+pub mod resource;
 pub mod text;
+pub mod trie;
+pub mod words;
 
 /// A process or thread id, as the sampler's pid namespace sees it.
 pub type Pid = i32;
 
 /// A count of sampling periods since the recording began.
 pub type Tick = u32;
+
+/// The most frames that can be kept of a stack.
+pub const MOST_DEPTH: u32 = 10_000;

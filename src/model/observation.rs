@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::record::{Costs, CounterKind, Mark, StackEnd, State};
 use super::registers::Registers;
+use super::resource::Resource;
 use super::{Pid, Tick};
 
 /// One thing seen. Times count from the start of the session.
@@ -98,12 +99,9 @@ pub struct Snapshot {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Wait {
     pub state: State,
+    /// The system call's name; empty outside one.
     pub call: String,
-    pub target: String,
-    /// The address of a futex word.
-    pub futex: Option<u64>,
-    /// The thread that holds it, if it looks like a pthread mutex.
-    pub owner: Option<Pid>,
+    pub resource: Resource,
 }
 
 impl Wait {
@@ -112,9 +110,7 @@ impl Wait {
         Self {
             state,
             call: String::new(),
-            target: String::new(),
-            futex: None,
-            owner: None,
+            resource: Resource::Unknown,
         }
     }
 }
@@ -171,7 +167,7 @@ pub struct Retake {
 }
 
 /// Lets an engine find out what a stack needs without knowing how to unwind.
-pub trait Scout: Send {
+pub trait Prewalker: Send {
     /// Walks with the tables that are already loaded, so that `memory` sees every word needed.
     /// `None` if a table or this version of the process's mappings wasn't ready.
     fn walk(
@@ -179,12 +175,12 @@ pub trait Scout: Send {
         maps: (Pid, u64),
         registers: &Registers,
         memory: &mut dyn Memory,
-    ) -> Option<Scouted>;
+    ) -> Option<Prewalk>;
 }
 
-/// The outcome of [`Scout::walk`].
+/// The outcome of [`Prewalker::walk`].
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Scouted {
+pub struct Prewalk {
     pub end: StackEnd,
     /// The root's sp, if the walk went straight up to it.
     pub top: Option<u64>,

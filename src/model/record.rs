@@ -53,6 +53,11 @@ pub enum Record {
     End(bool),
 }
 
+/// Where records go.
+pub trait Sink {
+    fn write(&mut self, record: Record);
+}
+
 /// How and when the recording was made.
 #[derive(Clone, PartialEq, Message)]
 pub struct Header {
@@ -75,6 +80,29 @@ pub struct Header {
     pub start_unix_ns: u64,
     #[prost(uint32, tag = "8")]
     pub max_depth: u32,
+}
+
+/// Where the stacks of running threads come from.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Engine {
+    Ptrace,
+    Perf,
+}
+
+impl Engine {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Ptrace => "ptrace",
+            Self::Perf => "perf",
+        }
+    }
+}
+
+impl Header {
+    pub fn known_engine(&self) -> Option<Engine> {
+        let mut known = [Engine::Ptrace, Engine::Perf].into_iter();
+        known.find(|engine| engine.name() == self.engine)
+    }
 }
 
 /// One program in one process: an exec ends this and begins another with the same pid.
@@ -209,6 +237,21 @@ pub enum State {
     /// Running in the kernel, with no stack to be had: the perf engine may not sample there, or
     /// the thread is exiting.
     Kernel = 4,
+}
+
+impl State {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Running | Self::Kernel => "running",
+            Self::Blocked => "blocked",
+            Self::DiskWait => "disk wait",
+            Self::Stopped => "stopped",
+        }
+    }
+
+    pub fn is_running(self) -> bool {
+        matches!(self, Self::Running | Self::Kernel)
+    }
 }
 
 /// The futex word that a thread waits on.

@@ -32,9 +32,4 @@ impl Registers {
             self.known = self.known & !(1 << number) | u32::from(value.is_some()) << number;
         }
     }
-
-    /// Forgets every register whose bit is not in `mask`.
-    pub fn keep(&mut self, mask: u32) {
-        self.known &= mask;
-    }
 }

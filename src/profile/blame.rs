@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 
 use super::resolve::Resolver;
 use super::wait::{lock_of, owner_of, thread_name};
-use super::{StackId, Stacks};
+use super::{FrameKind, StackId, Stacks};
 use crate::model::Tick;
 use crate::model::recording::{Recording, Span};
 
@@ -82,7 +82,11 @@ impl<'a> Blamer<'a> {
             let calls = resolver.calls(stacks, &span);
             stack = self.join(stacks, stack, calls);
             let holder = thread_name(self.recording, owner);
-            stack = stacks.push_marker(stack, &format!("[lock {name} held by {holder}]"));
+            stack = stacks.push_marker(
+                stack,
+                &format!("[lock {name} held by {holder}]"),
+                FrameKind::Wait,
+            );
             // In a deadlock the chain comes back to a thread that it has shown already.
             if chain.contains(&owner) || chain.len() == LONGEST_CHAIN {
                 return stack;

@@ -3,10 +3,8 @@
 use super::filter::StackFilter;
 use super::groups::Grouper;
 use super::spans::add_recording;
-use super::wait::read_marker;
-use super::{
-    Doing, Folded, FrameKind, Group, Input, Interner, Profile, Row, Stacks, Timeline, View,
-};
+use super::{Doing, Group, Input, Interner, Profile, Row, Stacks, Timeline, View};
+use crate::import::Folded;
 use crate::model::record::State;
 use crate::model::recording::Recording;
 
@@ -95,14 +93,14 @@ impl<'a> Profile<'a> {
         let group = self.groups.insert_full(Group::default()).0 as u32;
         // For each of the file's paths, its stack and the first of its frames that is a wait.
         let mut paths = vec![(Stacks::EMPTY, None)];
-        for (parent, name, kind) in folded.paths() {
+        for (parent, frame) in folded.paths() {
             let (mut stack, wait) = paths[parent as usize];
-            if !(self.view.no_inline && kind.is_none()) {
-                let frame = self.stacks.named(name, kind.unwrap_or(FrameKind::User));
+            if !(self.view.no_inline && frame.is_inlined) {
+                let frame = self.stacks.named(frame.name, frame.kind);
                 let frame = self.stacks.add_frame(frame);
                 stack = self.stacks.push(stack, frame);
             }
-            paths.push((stack, wait.or_else(|| read_marker(name))));
+            paths.push((stack, wait.or(frame.wait)));
         }
         let mut carried = 0.0;
         for (path, count) in folded.counts() {
@@ -119,6 +117,7 @@ impl<'a> Profile<'a> {
                 group,
                 stack,
                 activity,
+                end: None,
                 periods: exact.round() as u64,
             });
         }

@@ -1,6 +1,6 @@
 //! The time of each function, whoever called it.
 
-use super::{FrameKind, Profile, Stacks, Tree};
+use super::{Profile, Stacks, Tree};
 
 use indexmap::IndexMap;
 use rustc_hash::FxBuildHasher;
@@ -65,6 +65,6 @@ pub fn functions(profile: &Profile) -> Vec<FunctionTime> {
 
 fn innermost(stacks: &Stacks, stack: super::StackId) -> &str {
     let frames = || stacks.frames_of(stack);
-    let code = frames().find(|frame| frame.kind != FrameKind::Marker);
+    let code = frames().find(|frame| frame.kind.is_code());
     stacks.text(code.or_else(|| frames().next()).map_or(0, |it| it.label))
 }

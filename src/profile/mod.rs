@@ -3,7 +3,6 @@
 mod blame;
 mod build;
 mod filter;
-mod folded;
 mod functions;
 mod groups;
 mod resolve;
@@ -11,32 +10,27 @@ mod spans;
 mod stacks;
 mod timeline;
 mod tree;
-mod trie;
 mod view;
 mod wait;
 
 #[cfg(test)]
-pub mod sketch;
+pub mod test_recording;
 #[cfg(test)]
 mod tests;
 
-use indexmap::IndexSet;
-use rustc_hash::FxBuildHasher;
-
-use crate::model::record::{Mapping, Module, State};
+use crate::import::Folded;
+pub use crate::model::frame::FrameKind;
+use crate::model::record::{Mapping, Module, StackEnd, State};
 use crate::model::recording::Recording;
+pub use crate::model::trie::Interner;
 
-pub use folded::{Folded, read_folded};
 pub use functions::{FunctionTime, functions};
 pub use groups::Group;
-pub use stacks::{Frame, FrameKind, StackId, Stacks};
+pub use stacks::{Frame, StackId, Stacks};
 pub use timeline::{ProcessTracks, Slice, Timeline, Track};
 pub use tree::{Time, Tree};
 pub use view::{GroupBy, Mode, View};
-pub use wait::{describe_wait, lock_of, state_name};
-
-/// Numbers each distinct value, in the order of first sight.
-pub type Interner<T> = IndexSet<T, FxBuildHasher>;
+pub use wait::{describe_wait, lock_of};
 
 /// Something to make a profile of.
 #[derive(Clone, Debug)]
@@ -90,12 +84,14 @@ pub struct Doing {
     pub description: String,
 }
 
-/// Time that a group spent in a stack. Several rows may have the same three ids.
+/// Time that a group spent in a stack. Several rows may have the same ids.
 #[derive(Clone, Copy, Debug)]
 pub struct Row {
     pub group: u32,
     pub stack: StackId,
     pub activity: u32,
+    /// `None` for folded stacks.
+    pub end: Option<StackEnd>,
     pub periods: u64,
 }
 
@@ -137,10 +133,10 @@ impl Profile<'_> {
 
 impl Doing {
     pub fn is_running(&self) -> bool {
-        Mode::Cpu.shows(self.state)
+        self.state.is_running()
     }
 
     pub fn state_name(&self) -> &'static str {
-        wait::state_name(self.state)
+        self.state.name()
     }
 }

@@ -38,8 +38,10 @@ impl<'a> Resolver<'a> {
             _ => self.calls(stacks, span),
         };
         match marker(activity) {
-            Some(marker) => stacks.push_marker(calls, &marker),
-            None if calls == Stacks::EMPTY => stacks.push_marker(calls, "[no stack]"),
+            Some((marker, kind)) => stacks.push_marker(calls, &marker, kind),
+            None if calls == Stacks::EMPTY => {
+                stacks.push_marker(calls, "[no stack]", FrameKind::Marker)
+            }
             None => calls,
         }
     }
@@ -50,7 +52,7 @@ impl<'a> Resolver<'a> {
         let mut known = self.by_node.remove(&span.end).unwrap_or_else(|| {
             let mut known = vec![Stacks::EMPTY; nodes.len()];
             if let Some(marker) = span.end.marker() {
-                known[0] = stacks.push_marker(Stacks::EMPTY, &marker);
+                known[0] = stacks.push_marker(Stacks::EMPTY, &marker, FrameKind::Marker);
             }
             known
         });

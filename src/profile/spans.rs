@@ -70,8 +70,8 @@ struct Summer<'s, 'a> {
     threads: Vec<ThreadState>,
     /// By group, node, activity and end.
     rows: FxHashMap<(u32, u32, u32, StackEnd), u32>,
-    /// By group, stack and activity.
-    blamed_rows: FxHashMap<(u32, StackId, u32), u32>,
+    /// By group, stack, activity and end.
+    blamed_rows: FxHashMap<(u32, StackId, u32, StackEnd), u32>,
     /// The profile's activities, by the recording's and by whether a lock's owner is certain.
     activities: FxHashMap<(u32, bool), u32>,
 }
@@ -138,7 +138,7 @@ impl Summer<'_, '_> {
     }
 
     fn blamed_row(&mut self, group: u32, stack: StackId, span: &Span) -> u32 {
-        let key = (group, stack, span.activity);
+        let key = (group, stack, span.activity, span.end);
         if let Some(&row) = self.blamed_rows.get(&key) {
             return row;
         }
@@ -163,6 +163,7 @@ impl Summer<'_, '_> {
             group,
             stack,
             activity,
+            end: Some(span.end),
             periods: 0,
         });
         self.profile.rows.len() as u32 - 1

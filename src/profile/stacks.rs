@@ -1,8 +1,7 @@
 //! A profile's frames and stacks, each stored once.
 
-use super::Interner;
-use super::trie::Trie;
-use super::wait::read_marker;
+use crate::model::frame::FrameKind;
+use crate::model::trie::{Interner, Trie};
 
 /// A stack, without the frames of its group.
 pub type StackId = u32;
@@ -24,14 +23,6 @@ pub struct Frame {
     pub module: Option<u32>,
     /// In the module's own addresses.
     pub address: u64,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum FrameKind {
-    User,
-    Kernel,
-    /// Not code: a state, a lock, or the reason why a stack ends.
-    Marker,
 }
 
 pub struct Stacks {
@@ -79,11 +70,6 @@ impl Stacks {
         self.frame_ids(stack).map(|id| self.frame(id))
     }
 
-    /// Whether it is a marker such as `[blocked: read]` or `[lock NAME held by THREAD]`.
-    pub fn is_wait(&self, frame: &Frame) -> bool {
-        frame.kind == FrameKind::Marker && read_marker(self.text(frame.label)).is_some()
-    }
-
     pub(super) fn is_full(&self) -> bool {
         self.trie.is_full()
     }
@@ -116,8 +102,8 @@ impl Stacks {
         self.trie.child(callers, frame)
     }
 
-    pub(super) fn push_marker(&mut self, callers: StackId, name: &str) -> StackId {
-        let frame = self.named(name, FrameKind::Marker);
+    pub(super) fn push_marker(&mut self, callers: StackId, name: &str, kind: FrameKind) -> StackId {
+        let frame = self.named(name, kind);
         let frame = self.add_frame(frame);
         self.push(callers, frame)
     }

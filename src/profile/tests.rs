@@ -4,17 +4,17 @@ use std::time::Duration;
 use proptest::prelude::*;
 use regex::Regex;
 
-use super::sketch::{Sketch, export};
+use super::test_recording::{RecordingBuilder, export};
 use super::*;
 use crate::model::record::{Activity, StackEnd};
 use crate::testing::{for_all, for_all_damage};
 
 const LOCK: &str = "pthread_mutex_lock";
 
-fn folded(sketch: &Sketch, change: impl FnOnce(&mut View)) -> String {
+fn folded(builder: &RecordingBuilder, change: impl FnOnce(&mut View)) -> String {
     let mut view = View::default();
     change(&mut view);
-    sketch.text("folded", &view)
+    builder.text("folded", &view)
 }
 
 fn refolded(inputs: &[Input], view: &View) -> String {
@@ -22,7 +22,7 @@ fn refolded(inputs: &[Input], view: &View) -> String {
 }
 
 fn read(text: &[u8]) -> Input {
-    read_folded("in.folded", text).unwrap()
+    crate::profile::Input::Folded(crate::import::read_folded("in.folded", text).unwrap())
 }
 
 fn pattern(text: &str) -> Option<Regex> {
@@ -30,14 +30,14 @@ fn pattern(text: &str) -> Option<Regex> {
 }
 
 /// Runs for 3 periods and waits for 2, beside an idle thread.
-fn server() -> Sketch {
-    let mut sketch = Sketch::new();
-    let (main, pool) = (sketch.thread("app"), sketch.thread("pool"));
-    sketch.run(main, "main|work>add", 3);
-    sketch.wait(main, "main|read", 2, "read pipe:[7]");
-    sketch.wait(pool, "park", 5, "futex");
-    sketch.recording.threads[pool as usize].ran = false;
-    sketch
+fn server() -> RecordingBuilder {
+    let mut builder = RecordingBuilder::new();
+    let (main, pool) = (builder.thread("app"), builder.thread("pool"));
+    builder.run(main, "main|work>add", 3);
+    builder.wait(main, "main|read", 2, "read pipe:[7]");
+    builder.wait(pool, "park", 5, "futex");
+    builder.recording.threads[pool as usize].ran = false;
+    builder
 }
 
 const WORK: &str = "app;main;work;add 3\n";
@@ -104,21 +104,21 @@ fn frames_follow_the_view() {
 
 #[test]
 fn numbered_threads_merge_and_a_lone_one_keeps_its_name() {
-    let mut sketch = Sketch::new();
+    let mut builder = RecordingBuilder::new();
     for name in ["io-1", "io-12", "sha256", ""] {
-        let thread = sketch.thread(name);
-        sketch.run(thread, "f", 1);
+        let thread = builder.thread(name);
+        builder.run(thread, "f", 1);
     }
     let expected = "app;[unnamed];f 1\napp;io-*;f 2\napp;sha256;f 1\n";
-    assert_eq!(folded(&sketch, |_| {}), expected);
+    assert_eq!(folded(&builder, |_| {}), expected);
 }
 
 #[test]
 fn markers_stand_at_both_ends() {
-    let mut sketch = Sketch::new();
-    let main = sketch.thread("app");
-    sketch.run(main, "f", 1).end = StackEnd::Truncated;
-    sketch.wait(main, "", 2, "").end = StackEnd::DidNotStop;
+    let mut builder = RecordingBuilder::new();
+    let main = builder.thread("app");
+    builder.run(main, "f", 1).end = StackEnd::Truncated;
+    builder.wait(main, "", 2, "").end = StackEnd::DidNotStop;
     for (state, periods) in [
         (State::Kernel, 3),
         (State::DiskWait, 4),
@@ -129,13 +129,13 @@ fn markers_stand_at_both_ends() {
             call: "fsync".to_owned(),
             ..Activity::default()
         };
-        sketch.span(main, "f", periods, activity);
+        builder.span(main, "f", periods, activity);
     }
-    sketch.recording.names.clear();
+    builder.recording.names.clear();
     let expected = "app;[kernel] 3\napp;[truncated];app+0x1000 1\n\
         app;[unwind error: thread did not stop];[blocked] 2\n\
         app;app+0x1000;[disk wait: fsync] 4\napp;app+0x1000;[stopped] 5\n";
-    assert_eq!(folded(&sketch, |_| {}), expected);
+    assert_eq!(folded(&builder, |_| {}), expected);
 }
 
 #[test]
@@ -162,11 +162,11 @@ fn a_view_that_shows_nothing_warns() {
 
 #[test]
 fn a_recursive_function_counts_once_and_a_wait_is_its_callers_time() {
-    let mut sketch = Sketch::new();
-    let main = sketch.thread("app");
-    sketch.run(main, "main|walk|walk", 3);
-    sketch.wait(main, "main|walk|read", 2, "read");
-    let inputs = [sketch.input()];
+    let mut builder = RecordingBuilder::new();
+    let main = builder.thread("app");
+    builder.run(main, "main|walk|walk", 3);
+    builder.wait(main, "main|walk|read", 2, "read");
+    let inputs = [builder.input()];
     let functions = functions(&Profile::build(&inputs, &View::default()));
     let times = functions
         .iter()
@@ -179,10 +179,10 @@ fn a_recursive_function_counts_once_and_a_wait_is_its_callers_time() {
 
 #[test]
 fn an_owner_is_named_only_under_a_mutex_function() {
-    let mut sketch = server();
-    sketch.lock(2, LOCK, 1, "journal", 1);
-    sketch.lock(2, "pthread_cond_wait", 1, "ready", 1);
-    let recording = &sketch.recording;
+    let mut builder = server();
+    builder.lock(2, LOCK, 1, "journal", 1);
+    builder.lock(2, "pthread_cond_wait", 1, "ready", 1);
+    let recording = &builder.recording;
     let waits = recording
         .spans
         .iter()
@@ -199,13 +199,13 @@ fn an_owner_is_named_only_under_a_mutex_function() {
 
 #[test]
 fn blame_follows_a_chain_of_holders_through_time() {
-    let mut sketch = Sketch::new();
-    let [first, second, third] = ["first", "second", "third"].map(|name| sketch.thread(name));
-    sketch.lock(first, LOCK, 10, "a", second);
-    sketch.run(second, "sort", 2);
-    sketch.lock(second, LOCK, 8, "b", third);
-    sketch.wait(third, "flush", 7, "fsync");
-    let shown = folded(&sketch, |view| {
+    let mut builder = RecordingBuilder::new();
+    let [first, second, third] = ["first", "second", "third"].map(|name| builder.thread(name));
+    builder.lock(first, LOCK, 10, "a", second);
+    builder.run(second, "sort", 2);
+    builder.lock(second, LOCK, 8, "b", third);
+    builder.wait(third, "flush", 7, "fsync");
+    let shown = folded(&builder, |view| {
         view.blame = true;
         view.thread = pattern("first");
     });
@@ -217,12 +217,12 @@ fn blame_follows_a_chain_of_holders_through_time() {
 
 #[test]
 fn blame_stops_where_a_deadlock_closes() {
-    let mut sketch = Sketch::new();
-    let [one, other] = ["one", "other"].map(|name| sketch.thread(name));
-    sketch.lock(one, LOCK, 4, "a", other);
-    sketch.lock(other, LOCK, 4, "b", one);
+    let mut builder = RecordingBuilder::new();
+    let [one, other] = ["one", "other"].map(|name| builder.thread(name));
+    builder.lock(one, LOCK, 4, "a", other);
+    builder.lock(other, LOCK, 4, "b", one);
     let line = format!("app;one;{LOCK};[lock a held by other];{LOCK};[lock b held by one] 4\n");
-    assert!(folded(&sketch, |view| view.blame = true).starts_with(&line));
+    assert!(folded(&builder, |view| view.blame = true).starts_with(&line));
 }
 
 #[test]
@@ -265,20 +265,21 @@ fn our_own_folded_stacks_keep_their_states() {
 #[test]
 fn a_bad_folded_line_is_named() {
     for bad in ["a;b", "a -1", "a NaN", "a 1,5", "7", "; 1", "a 1e99"] {
-        let error = read_folded("in", format!("a 1\r\n\n{bad}\n").as_bytes()).unwrap_err();
+        let error =
+            crate::import::read_folded("in", format!("a 1\r\n\n{bad}\n").as_bytes()).unwrap_err();
         assert!(
             format!("{error:#}").starts_with("in, line 3: "),
             "{error:#}"
         );
     }
-    let endless = read_folded("in", std::io::repeat(b'a')).unwrap_err();
+    let endless = crate::import::read_folded("in", std::io::repeat(b'a')).unwrap_err();
     assert!(endless.to_string().contains("too long"));
 }
 
 #[test]
 fn any_folded_input_that_is_read_can_be_written_and_read_again() {
     let check = |bytes: &[u8]| {
-        let Ok(input) = read_folded("in", bytes) else {
+        let Ok(input) = crate::import::read_folded("in", bytes).map(Input::Folded) else {
             return;
         };
         let inputs = [input];

@@ -2,8 +2,8 @@
 
 use std::cmp::Ordering;
 
-use super::trie::Trie;
-use super::{FrameKind, Interner, Profile, Row, Stacks};
+use super::{Interner, Profile, Row, Stacks};
+use crate::model::trie::Trie;
 
 /// The shape that one or more profiles share. Node 0 is the root.
 pub struct Tree<'p> {
@@ -62,7 +62,7 @@ impl<'p> Tree<'p> {
     pub(super) fn add_directed(&mut self, profile: &'p Profile, reverse: bool) -> Times {
         let stacks = &profile.stacks;
         let labels: Vec<_> = (stacks.frames.iter())
-            .map(|frame| self.label_of(stacks.text(frame.label), frame.kind != FrameKind::Marker))
+            .map(|frame| self.label_of(stacks.text(frame.label), frame.kind.is_code()))
             .collect();
         let mut rows: Vec<&Row> = profile.rows.iter().collect();
         rows.sort_unstable_by_key(|row| row.group);

@@ -62,7 +62,7 @@ pub struct View {
 
 impl Mode {
     pub(crate) fn shows(self, state: State) -> bool {
-        let running = matches!(state, State::Running | State::Kernel);
+        let running = state.is_running();
         match self {
             Self::Wall => true,
             Self::Cpu => running,

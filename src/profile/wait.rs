@@ -1,5 +1,6 @@
 //! Says what a thread waits for.
 
+use super::FrameKind;
 use super::groups::or_unnamed;
 use crate::model::record::{Activity, ModuleKind, State};
 use crate::model::recording::{Recording, Span};
@@ -43,7 +44,7 @@ pub fn describe_wait(recording: &Recording, span: &Span) -> String {
     let mut words = match (activity.state(), activity.call.as_str()) {
         (State::Blocked, call) if !call.is_empty() => call.to_owned(),
         (State::DiskWait, call) if !call.is_empty() => format!("disk wait in {call}"),
-        (state, _) => state_name(state).to_owned(),
+        (state, _) => state.name().to_owned(),
     };
     if let Some(lock) = lock_of(recording, span) {
         words = format!("{words} {}", lock.name);
@@ -82,35 +83,15 @@ pub(super) fn activity<'a>(recording: &'a Recording, span: &Span) -> &'a Activit
     &recording.activities[span.activity as usize]
 }
 
-pub fn state_name(state: State) -> &'static str {
-    match state {
-        State::Running | State::Kernel => "running",
-        State::Blocked => "blocked",
-        State::DiskWait => "disk wait",
-        State::Stopped => "stopped",
-    }
-}
-
 /// The innermost frame of a thread that is doing this.
-pub(super) fn marker(activity: &Activity) -> Option<String> {
-    let name = state_name(activity.state());
+pub(super) fn marker(activity: &Activity) -> Option<(String, FrameKind)> {
+    let name = activity.state().name();
     match activity.state() {
         State::Running => None,
-        State::Kernel => Some("[kernel]".to_owned()),
+        State::Kernel => Some(("[kernel]".to_owned(), FrameKind::Marker)),
         State::Blocked | State::DiskWait if !activity.call.is_empty() => {
-            Some(format!("[{name}: {}]", activity.call))
+            Some((format!("[{name}: {}]", activity.call), FrameKind::Wait))
         }
-        _ => Some(format!("[{name}]")),
+        _ => Some((format!("[{name}]"), FrameKind::Wait)),
     }
-}
-
-/// The state that a folded stack's frame stands for, and the wait in words.
-pub(super) fn read_marker(frame: &str) -> Option<(State, &str)> {
-    let inside = frame.strip_prefix('[')?.strip_suffix(']')?;
-    if inside.starts_with("lock ") {
-        return Some((State::Blocked, inside));
-    }
-    let (name, call) = inside.split_once(": ").unwrap_or((inside, inside));
-    let mut waits = [State::Blocked, State::DiskWait, State::Stopped].into_iter();
-    Some((waits.find(|&state| state_name(state) == name)?, call))
 }

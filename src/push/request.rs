@@ -122,7 +122,7 @@ fn random_uuid() -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::profile::{View, read_folded};
+    use crate::profile::View;
 
     fn labels(pairs: &[(&str, &str)]) -> Result<Labels> {
         let owned = pairs
@@ -146,7 +146,9 @@ mod tests {
         for (stacks, name_length) in [(MOST_SAMPLES + 1, 1), (100, MOST_BYTES / 90)] {
             let name = "f".repeat(name_length);
             let text: String = (0..stacks).map(|it| format!("{name}{it} 1\n")).collect();
-            let inputs = [read_folded("many", text.as_bytes()).unwrap()];
+            let inputs = [crate::profile::Input::Folded(
+                crate::import::read_folded("many", text.as_bytes()).unwrap(),
+            )];
             let profile = Profile::build(&inputs, &View::default());
             assert_eq!(bodies(&profile, &labels(&[]).unwrap()).unwrap().len(), 2);
         }

@@ -2,6 +2,7 @@
 
 use std::ffi::OsStr;
 use std::fs::File;
+use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -12,6 +13,8 @@ use crate::sys::maps;
 use crate::sys::memory::{MemoryFile, Remote};
 use crate::sys::proc::Task;
 
+/// When descriptors are scarce, a file up to this size is kept in memory instead.
+const LARGEST_IN_MEMORY: u64 = 8 << 20;
 const LARGEST_REBUILT: u64 = 256 << 20;
 /// Where an ELF header counts its sections.
 const SECTION_COUNT: std::ops::Range<usize> = 60..62;
@@ -34,7 +37,7 @@ pub fn open_mapped(task: Task, region: &Region, root: Option<&Root>) -> Option<F
 }
 
 /// Whatever has the mapping's path. The kernel spells it from our root if the file is under that.
-pub fn at_path(region: &Region, root: Option<&Root>) -> impl Iterator<Item = File> {
+fn at_path(region: &Region, root: Option<&Root>) -> impl Iterator<Item = File> {
     let open = |root: &Root, path| root.open(Path::new(OsStr::from_bytes(path))).ok();
     let own = move |path| open(&Root::new(Path::new("/")).ok()?, path);
     let paths = [&region.path[..], plain_path(region)].into_iter();
@@ -43,7 +46,7 @@ pub fn at_path(region: &Region, root: Option<&Root>) -> impl Iterator<Item = Fil
 }
 
 /// Pieces the loaded parts of a file together from the process's memory.
-pub fn rebuild(task: Task, region: &Region) -> Option<Binary> {
+fn rebuild(task: Task, region: &Region) -> Option<Binary> {
     let mut parts = maps::readable(task).ok()?;
     parts.retain(|part| (part.device, part.inode) == (region.device, region.inode));
     let mut image = Vec::new();
@@ -64,7 +67,7 @@ pub fn rebuild(task: Task, region: &Region) -> Option<Binary> {
 
 /// Every 64-bit process has the same vdso as we do.
 pub fn vdso() -> Option<Binary> {
-    let own = Task::leader(std::process::id() as i32);
+    let own = Task::own();
     let regions = maps::executable(own).ok()?;
     let range = &regions
         .iter()
@@ -76,4 +79,23 @@ pub fn vdso() -> Option<Binary> {
         fallback: file.as_ref(),
     };
     Binary::from_bytes(remote.bytes(range.start, (range.end - range.start) as usize)).ok()
+}
+
+pub fn read_binary(file: File, may_keep_open: bool) -> Option<Binary> {
+    if may_keep_open || file.metadata().ok()?.len() > LARGEST_IN_MEMORY {
+        return Binary::open(file).ok();
+    }
+    let mut bytes = Vec::new();
+    file.take(LARGEST_IN_MEMORY).read_to_end(&mut bytes).ok()?;
+    Binary::from_bytes(bytes).ok()
+}
+
+/// Memory lacks the symbol table, so a file with the same build id is better. That also serves on
+/// a file system whose inode numbers differ from those in mappings.
+pub fn rebuilt_or_same(task: Task, region: &Region, root: Option<&Root>) -> Option<Binary> {
+    let rebuilt = rebuild(task, region)?;
+    let mut others = at_path(region, root).flat_map(Binary::open);
+    let same =
+        others.find(|other| !other.build_id.is_empty() && other.build_id == rebuilt.build_id);
+    same.or(Some(rebuilt))
 }

@@ -2,16 +2,15 @@
 
 use rustc_hash::FxHashMap;
 
-use crate::capture::Writer;
 use crate::model::Tick;
-use crate::model::record::{Activity, Node, Record};
+use crate::model::record::{Activity, Node, Record, Sink};
 
 /// Beyond this a table is begun afresh, which costs some bytes of file instead of memory.
 const MOST_NODES: usize = 200_000;
 const MOST_ACTIVITIES: usize = 20_000;
 
-pub struct Journal {
-    pub writer: Writer,
+pub struct Journal<S> {
+    pub sink: S,
     /// The session's tick and time at which this capture begins.
     first_tick: Tick,
     start_ns: u64,
@@ -22,10 +21,10 @@ pub struct Journal {
     last_activity: u32,
 }
 
-impl Journal {
-    pub fn new(writer: Writer, first_tick: Tick, start_ns: u64) -> Self {
+impl<S: Sink> Journal<S> {
+    pub fn new(sink: S, first_tick: Tick, start_ns: u64) -> Self {
         Self {
-            writer,
+            sink,
             first_tick,
             start_ns,
             nodes: FxHashMap::default(),
@@ -35,7 +34,12 @@ impl Journal {
         }
     }
 
-    pub fn tick(&self, of_session: Tick) -> Tick {
+    /// Has stacks and activities written again when they are next used.
+    pub fn forget(&mut self) {
+        (self.nodes, self.activities) = Default::default();
+    }
+
+    fn tick(&self, of_session: Tick) -> Tick {
         of_session.saturating_sub(self.first_tick)
     }
 
@@ -59,7 +63,7 @@ impl Journal {
             }
             _ => {}
         }
-        self.writer.write(record);
+        self.sink.write(record);
     }
 
     /// The node for frames that are given innermost first. `on_new` sees each new node's module.
@@ -74,7 +78,7 @@ impl Journal {
                 .or_insert_with(|| {
                     self.last_node = self.last_node.wrapping_add(1);
                     on_new(module);
-                    self.writer.write(Record::Node(Node {
+                    self.sink.write(Record::Node(Node {
                         id: self.last_node,
                         parent,
                         module,
@@ -96,7 +100,7 @@ impl Journal {
         let id = self.last_activity.wrapping_add(1);
         self.last_activity = id;
         self.activities.insert(activity.clone(), id);
-        self.writer.write(Record::Activity(Activity {
+        self.sink.write(Record::Activity(Activity {
             id,
             ..activity.clone()
         }));

@@ -1,14 +1,18 @@
 //! Turns observations into records: unwinds each snapshot in the address space of its time.
 
 mod files;
+mod host;
 mod journal;
 mod modules;
+mod prewalk;
 mod recorder;
-mod scout;
 mod snapshots;
 mod sockets;
 mod space;
-mod tree;
+#[cfg(test)]
+mod tests;
 
-pub use recorder::{Live, Recorder, Segment};
-pub use scout::{Spaces, TableScout};
+pub use host::ProcHost;
+pub use journal::Journal;
+pub use prewalk::{Spaces, TablePrewalker};
+pub use recorder::Recorder;

@@ -1,16 +1,13 @@
 //! The modules of all processes. Each file is opened once, and held while it may need naming.
 
 use std::ffi::OsStr;
-use std::fs::File;
-use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::files;
+use super::host::{Host, Stamp};
 use crate::binary::{Binary, Root, Source};
 use crate::model::observation::Region;
 use crate::model::record::{Module, ModuleKind};
@@ -18,15 +15,10 @@ use crate::sys::files::Allowance;
 use crate::sys::proc::Task;
 use crate::unwind::Image;
 
-/// When descriptors are scarce, a file up to this size is kept in memory instead.
-const LARGEST_IN_MEMORY: u64 = 8 << 20;
-
 #[derive(Default)]
 pub struct Modules {
-    entries: FxHashMap<u32, Entry>,
+    entries: FxHashMap<u32, HeldModule>,
     ids: FxHashMap<Key, u32>,
-    /// By mount namespace, device and inode.
-    roots: FxHashMap<[u64; 3], Weak<Root>>,
     last_id: u32,
 }
 
@@ -40,21 +32,20 @@ enum Key {
     Jit(u32),
 }
 
-pub struct Entry {
+pub struct HeldModule {
     pub record: Module,
     pub source: Option<Source>,
     /// The capture that is being written has its record.
     pub is_defined: bool,
     /// That capture has an address in it.
     pub is_sampled: bool,
-    /// A file's size and time of change, to notice it being overwritten.
-    stamp: Option<(u64, i64, i64)>,
+    stamp: Option<Stamp>,
     image: Option<Arc<Image>>,
     was_unmapped: bool,
     _allowance: Option<Allowance>,
 }
 
-impl Entry {
+impl HeldModule {
     fn new(kind: ModuleKind, path: &[u8]) -> Self {
         let record = Module {
             kind: kind.into(),
@@ -107,11 +98,11 @@ impl Entry {
 }
 
 impl Modules {
-    pub fn get(&mut self, id: u32) -> Option<&mut Entry> {
+    pub fn get(&mut self, id: u32) -> Option<&mut HeldModule> {
         self.entries.get_mut(&id)
     }
 
-    pub fn all(&mut self) -> impl Iterator<Item = &mut Entry> {
+    pub fn all(&mut self) -> impl Iterator<Item = &mut HeldModule> {
         self.entries.values_mut()
     }
 
@@ -135,17 +126,27 @@ impl Modules {
     }
 
     pub fn kernel(&mut self) -> u32 {
-        self.known_or(Key::Kernel, |_| Entry::new(ModuleKind::Kernel, b"[kernel]"))
+        self.known_or(Key::Kernel, || {
+            HeldModule::new(ModuleKind::Kernel, b"[kernel]")
+        })
     }
 
     /// The module that a process, which has this id in the capture, has mapped in a region.
-    pub fn mapped(&mut self, task: Task, process: u32, region: &Region) -> u32 {
+    pub fn mapped(
+        &mut self,
+        host: &mut dyn Host,
+        task: Task,
+        process: u32,
+        region: &Region,
+    ) -> u32 {
         if region.path == b"[vdso]" {
-            return self.known_or(Key::Vdso, |_| Entry::elf(&region.path, files::vdso(), None));
+            return self.known_or(Key::Vdso, || {
+                HeldModule::elf(&region.path, host.vdso(), None)
+            });
         }
         if region.inode != 0 {
-            let id = self.file(task, region);
-            let is_elf = (self.get(id)).is_some_and(|entry| entry.record.kind() == ModuleKind::Elf);
+            let id = self.file(host, task, region);
+            let is_elf = (self.get(id)).is_some_and(|it| it.record.kind() == ModuleKind::Elf);
             let shared_memory: [&[u8]; 4] = [b"/memfd:", b"/dev/", b"/SYSV", b"/anon_hugepage"];
             if is_elf
                 || !shared_memory
@@ -155,71 +156,41 @@ impl Modules {
                 return id;
             }
         }
-        self.known_or(Key::Jit(process), |modules| {
-            let status = task.status().ok();
-            let pid = status.as_ref().and_then(|status| status.inner_pid());
-            let path = format!("/tmp/perf-{}.map", pid.unwrap_or(task.pid));
-            let mut entry = Entry::new(ModuleKind::Jit, path.as_bytes());
-            entry.source = Some(Source::Jit {
-                map: None,
-                root: modules.root(task),
-                uid: status.and_then(|status| status.number("Uid")).unwrap_or(0),
-            });
-            entry
-        })
-    }
-
-    fn file(&mut self, task: Task, region: &Region) -> u32 {
-        let root = self.root(task);
-        let file = files::open_mapped(task, region, root.as_deref());
-        let metadata = file.as_ref().and_then(|file| file.metadata().ok());
-        let stamp = metadata
-            .as_ref()
-            .map(|m| (m.len(), m.mtime(), m.mtime_nsec()));
-        let key = Key::File(region.device, region.inode);
-        let known = self.ids.get(&key).and_then(|id| self.entries.get(id));
-        if known.is_some_and(|known| stamp.is_some() && known.stamp != stamp) {
-            self.ids.remove(&key);
-        }
-        self.known_or(key, |_| {
-            let allowance = Allowance::take_needed();
-            let binary = match file {
-                Some(file) => read_binary(file, allowance.is_some()),
-                None => rebuilt_or_same(task, region, root.as_deref()),
-            };
-            let path = match metadata.is_some_and(|file| file.nlink() > 0) {
-                true => &region.path,
-                false => files::plain_path(region),
-            };
-            Entry {
-                stamp,
-                _allowance: allowance,
-                ..Entry::elf(path, binary, root)
+        self.known_or(Key::Jit(process), || {
+            let (path, source) = host.perf_map(task);
+            HeldModule {
+                source: Some(source),
+                ..HeldModule::new(ModuleKind::Jit, path.as_bytes())
             }
         })
     }
 
-    fn known_or(&mut self, key: Key, make: impl FnOnce(&mut Self) -> Entry) -> u32 {
+    fn file(&mut self, host: &mut dyn Host, task: Task, region: &Region) -> u32 {
+        let key = Key::File(region.device, region.inode);
+        let known = self.ids.get(&key).and_then(|id| self.entries.get(id));
+        let is_known =
+            |stamp: Option<Stamp>| known.is_some_and(|it| stamp.is_none() || it.stamp == stamp);
+        let Some(file) = host.file(task, region, &is_known) else {
+            return known.map_or(0, |known| known.record.id);
+        };
+        self.ids.remove(&key);
+        self.known_or(key, || HeldModule {
+            stamp: file.stamp,
+            _allowance: file.allowance,
+            ..HeldModule::elf(&file.path, file.binary, file.root)
+        })
+    }
+
+    fn known_or(&mut self, key: Key, make: impl FnOnce() -> HeldModule) -> u32 {
         if let Some(&id) = self.ids.get(&key) {
             return id;
         }
-        let mut entry = make(self);
+        let mut entry = make();
         self.last_id += 1;
         entry.record.id = self.last_id;
         self.entries.insert(self.last_id, entry);
         self.ids.insert(key, self.last_id);
         self.last_id
-    }
-
-    fn root(&mut self, task: Task) -> Option<Arc<Root>> {
-        let namespace = std::fs::metadata(task.path("ns/mnt")).map_or(0, |link| link.ino());
-        let directory = std::fs::metadata(task.path("root")).ok()?;
-        let key = [namespace, directory.dev(), directory.ino()];
-        self.roots.get(&key).and_then(Weak::upgrade).or_else(|| {
-            let root = Arc::new(Root::new(task.path("root").as_ref()).ok()?);
-            self.roots.insert(key, Arc::downgrade(&root));
-            Some(root)
-        })
     }
 
     /// Frees what no process has had mapped at this sweep or the one before.
@@ -231,25 +202,5 @@ impl Modules {
             !is_unused || entry.is_sampled
         });
         self.ids.retain(|_, id| self.entries.contains_key(id));
-        self.roots.retain(|_, root| root.strong_count() > 0);
     }
-}
-
-fn read_binary(file: File, may_keep_open: bool) -> Option<Binary> {
-    if may_keep_open || file.metadata().ok()?.len() > LARGEST_IN_MEMORY {
-        return Binary::open(file).ok();
-    }
-    let mut bytes = Vec::new();
-    file.take(LARGEST_IN_MEMORY).read_to_end(&mut bytes).ok()?;
-    Binary::from_bytes(bytes).ok()
-}
-
-/// Memory lacks the symbol table, so a file with the same build id is better. That also serves on
-/// a file system whose inode numbers differ from those in mappings.
-fn rebuilt_or_same(task: Task, region: &Region, root: Option<&Root>) -> Option<Binary> {
-    let rebuilt = files::rebuild(task, region)?;
-    let mut others = files::at_path(region, root).flat_map(Binary::open);
-    let same =
-        others.find(|other| !other.build_id.is_empty() && other.build_id == rebuilt.build_id);
-    same.or(Some(rebuilt))
 }

@@ -1,150 +1,378 @@
-//! The recorder's loop: takes observations in batches, flushes, and starts each new capture.
+//! The job as the recorder knows it, and the records that each observation gives.
 
-use std::fs::File;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::sync::Arc;
 
-use anyhow::{Context, Result};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::host::Host;
 use super::journal::Journal;
-use super::scout::Spaces;
-use super::tree::Tree;
+use super::modules::Modules;
+use super::prewalk::Spaces;
+use super::space::{self, Space};
 use crate::binary::Source;
-use crate::capture::Writer;
-use crate::engine::Channel;
-use crate::model::Tick;
-use crate::model::observation::Observation;
-use crate::model::record::{Header, Record};
-use crate::sys::clock::{self, MILLISECOND, SECOND};
+use crate::model::observation::{Observation, Origin, Region, Retake};
+use crate::model::record::{
+    Activity, Costs, Counter, Mapping, Mark, Process, Record, Sample, Sink, StackEnd, Thread,
+};
+use crate::model::{Pid, Tick};
+use crate::sys::proc::Task;
 use crate::unwind::Walker;
 
-const BATCH_TIME: Duration = Duration::from_millis(100);
-const FLUSH_INTERVAL: u64 = 500 * MILLISECOND;
-const SWEEP_INTERVAL: u64 = 5 * SECOND;
+const LEAK_SANITIZER: &str = "has LeakSanitizer, which fails at exit when it is traced; set \
+    ASAN_OPTIONS=detect_leaks=0, or use --engine perf";
 
-/// A capture, and what is needed to name its frames.
-#[derive(Clone)]
-pub struct Segment {
-    pub file: Arc<File>,
-    pub start_unix_ns: u64,
-    /// By the file's module ids.
-    pub sources: FxHashMap<u32, Source>,
+pub struct Recorder<S> {
+    pub(super) journal: Journal<S>,
+    pub(super) host: Box<dyn Host>,
+    pub(super) walker: Walker,
+    pub(super) processes: FxHashMap<Pid, LiveProcess>,
+    pub(super) threads: FxHashMap<Pid, LiveThread>,
+    pub(super) modules: Modules,
+    spaces: Spaces,
+    tally: Tally,
+    /// Whether a sanitizer would be disturbed, and hasn't been spoken of yet.
+    watches_for_sanitizer: bool,
 }
 
-/// What other threads can see of a recorder at work.
+/// How far the recording has come.
 #[derive(Default)]
-pub struct Live {
-    /// Set to ask for `so_far`, and cleared once that is there.
-    pub is_wanted: AtomicBool,
-    pub so_far: Mutex<Option<Segment>>,
-    pub processes: AtomicU64,
-    pub threads: AtomicU64,
-    pub samples: AtomicU64,
+struct Tally {
+    progress: Tick,
+    is_paused: bool,
+    samples: u64,
+    last_process: u32,
+    last_thread: u32,
+    costs: Costs,
 }
 
-pub struct Recorder {
-    pub channel: Arc<Channel>,
-    pub live: Arc<Live>,
-    pub spaces: Spaces,
-    pub walker: Walker,
-    /// For the first capture.
-    pub header: Header,
-    /// Makes the file for a capture that begins at this Unix time.
-    pub create: Box<dyn FnMut(u64) -> Result<File> + Send>,
-    /// Takes each capture when it has ended.
-    pub deliver: Box<dyn FnMut(Segment) + Send>,
+pub struct LiveProcess {
+    pub record: Process,
+    pub space: Arc<Space>,
+    version: u64,
 }
 
-impl Recorder {
-    /// Records until the channel is closed. Makes no file unless a process is seen.
-    pub fn run(mut self) -> Result<()> {
-        let is_start = |seen: &Observation| matches!(seen, Observation::ProcessStarted { .. });
-        let mut batch = Vec::new();
-        while !batch.iter().any(is_start) {
-            match self.channel.receive(BATCH_TIME) {
-                Some(more) => batch.extend(more),
-                None => return Ok(()),
-            }
+pub struct LiveThread {
+    pub record: Thread,
+    pub pid: Pid,
+    /// Of the latest snapshot: each frame's module and address, innermost first.
+    pub frames: Vec<(u32, u64)>,
+    pub end: StackEnd,
+    pub activity: Option<Activity>,
+    /// The sample that holds now, with a tick of 0.
+    pub written: Option<Sample>,
+}
+
+impl<S: Sink> Recorder<S> {
+    pub fn new(
+        journal: Journal<S>,
+        host: Box<dyn Host>,
+        walker: Walker,
+        spaces: Spaces,
+        occupies_ptrace: bool,
+    ) -> Self {
+        Self {
+            journal,
+            host,
+            walker,
+            processes: FxHashMap::default(),
+            threads: FxHashMap::default(),
+            modules: Modules::default(),
+            spaces,
+            tally: Tally::default(),
+            watches_for_sanitizer: occupies_ptrace,
         }
-        let (mut segment, journal) = self.open(0)?;
-        let mut tree = Tree::new(journal, self.channel.clone(), self.spaces.clone());
-        tree.watches_for_sanitizer = self.header.engine == "ptrace";
-        let result = self.record(batch, &mut tree, &mut segment);
-        result.and(self.close(&mut tree, segment))
     }
 
-    fn record(
-        &mut self,
-        first: Vec<Observation>,
-        tree: &mut Tree,
-        segment: &mut Segment,
-    ) -> Result<()> {
-        let mut next = Some(first);
-        let (mut flushed_at, mut swept_at) = (0, clock::now());
-        while let Some(batch) = next {
-            for observation in batch {
-                let boundary = match observation {
-                    Observation::Interval(tick) => Some(tick),
-                    _ => None,
+    pub fn sink(&mut self) -> &mut S {
+        &mut self.journal.sink
+    }
+
+    /// Returns what the engine could do for a better stack.
+    pub fn observe(&mut self, observation: Observation) -> Option<Retake> {
+        match observation {
+            Observation::ProcessStarted {
+                pid,
+                parent,
+                name,
+                origin,
+                time_ns,
+            } => {
+                self.end_process(pid, time_ns);
+                self.tally.last_process += 1;
+                let record = Process {
+                    id: self.tally.last_process,
+                    pid,
+                    parent_pid: parent,
+                    name,
+                    start_ns: time_ns,
+                    end_ns: None,
                 };
-                tree.observe(observation, &mut self.walker);
-                if let Some(tick) = boundary {
-                    let (following, journal) = self.open(tick)?;
-                    let ended = self.close(tree, std::mem::replace(segment, following));
-                    tree.continue_in(journal, tick);
-                    ended?;
+                self.start_process(record, origin);
+            }
+            Observation::ProcessEnded { pid, time_ns } => {
+                if let Some(id) = self.end_process(pid, time_ns) {
+                    self.mark(id, time_ns, "exit");
                 }
             }
-            let (now, is_wanted) = (clock::now(), self.live.is_wanted.load(Relaxed));
-            if is_wanted || now - flushed_at >= FLUSH_INTERVAL {
-                flushed_at = now;
-                tree.flush().context(CANNOT_WRITE)?;
+            Observation::ThreadStarted {
+                pid,
+                tid,
+                name,
+                tick,
+            } => self.start_thread(pid, tid, name, tick),
+            Observation::ThreadRenamed { tid, name } => {
+                if let Some(process) = self.processes.get_mut(&tid) {
+                    process.record.name.clone_from(&name);
+                    self.journal.write(Record::Process(process.record.clone()));
+                }
+                self.change_thread(tid, |thread| {
+                    (thread.record.name, thread.written) = (name, None)
+                });
             }
-            if now - swept_at >= SWEEP_INTERVAL {
-                swept_at = now;
-                tree.sweep();
+            Observation::ThreadRan { tid } => {
+                self.change_thread(tid, |thread| thread.record.ran = true)
             }
-            if is_wanted && let Ok(mut so_far) = self.live.so_far.lock() {
-                segment.sources = tree.sources();
-                *so_far = Some(segment.clone());
-                self.live.is_wanted.store(false, Relaxed);
+            Observation::ThreadEnded { tid, tick } => {
+                self.change_thread(tid, |thread| thread.record.end = Some(tick));
+                self.threads.remove(&tid);
             }
-            tree.show(&self.live);
-            next = self.channel.receive(BATCH_TIME);
+            Observation::Maps {
+                pid,
+                tid,
+                version,
+                regions,
+            } => {
+                if let Some(space) = self.space_with(Task { pid, tid }, regions) {
+                    self.set_space(pid, space, Some(version));
+                }
+            }
+            Observation::Snapshot(snapshot) => return self.snapshot(snapshot),
+            Observation::Progress(tick) => {
+                let periods = u64::from(tick.saturating_sub(self.tally.progress));
+                self.tally.samples +=
+                    self.threads.len() as u64 * if self.tally.is_paused { 0 } else { periods };
+                (self.tally.progress, self.tally.is_paused) =
+                    (self.tally.progress.max(tick), false);
+            }
+            Observation::Paused(tick) => {
+                self.tally.is_paused = true;
+                self.journal.write(Record::Pause(tick));
+                (self.threads.values_mut()).for_each(|t| (t.written, t.activity) = (None, None));
+            }
+            Observation::Counter {
+                pid,
+                time_ns,
+                kind,
+                value,
+            } => {
+                let process = self
+                    .processes
+                    .get(&pid)
+                    .map_or(0, |process| process.record.id);
+                let kind = kind.into();
+                self.journal.write(Record::Counter(Counter {
+                    process,
+                    time_ns,
+                    kind,
+                    value,
+                }));
+            }
+            Observation::Mark(mark) => self.journal.write(Record::Mark(mark)),
+            Observation::Warning(text) => self.journal.write(Record::Warning(text)),
+            Observation::Costs(costs) => {
+                let unreadable_marks = self.tally.costs.unreadable_marks;
+                self.tally.costs = Costs {
+                    unreadable_marks,
+                    ..*costs
+                };
+            }
+            Observation::UnreadableMark => self.tally.costs.unreadable_marks += 1,
+            Observation::Interval(tick) => self.tally.progress = self.tally.progress.max(tick),
         }
-        Ok(())
+        None
     }
 
-    fn open(&mut self, first_tick: Tick) -> Result<(Segment, Journal)> {
-        let start_ns = u64::from(first_tick) * self.header.period_ns;
-        let header = Header {
-            start_monotonic_ns: self.header.start_monotonic_ns + start_ns,
-            start_unix_ns: self.header.start_unix_ns + start_ns,
-            ..self.header.clone()
-        };
-        let segment = Segment {
-            file: Arc::new((self.create)(header.start_unix_ns)?),
-            start_unix_ns: header.start_unix_ns,
-            sources: FxHashMap::default(),
-        };
-        let mut writer = Writer::new(segment.file.clone());
-        writer.write(Record::Header(header));
-        writer.flush().context(CANNOT_WRITE)?;
-        Ok((segment, Journal::new(writer, first_tick, start_ns)))
+    fn start_process(&mut self, record: Process, origin: Origin) {
+        self.journal.write(Record::Process(record.clone()));
+        match origin {
+            Origin::Fork => self.mark(record.id, record.start_ns, "fork"),
+            Origin::Exec => self.mark(record.id, record.start_ns, "exec"),
+            Origin::Found => {}
+        }
+        let (space, version) = (Arc::new(Space::empty()), 0);
+        self.processes.insert(
+            record.pid,
+            LiveProcess {
+                record,
+                space,
+                version,
+            },
+        );
     }
 
-    fn close(&mut self, tree: &mut Tree, mut segment: Segment) -> Result<()> {
-        let flushed = tree.flush().and_then(|()| {
-            tree.journal.write(Record::Stopped(true));
-            tree.journal.writer.flush()
-        });
-        segment.sources = tree.sources();
-        (self.deliver)(segment);
-        flushed.context(CANNOT_WRITE)
+    fn end_process(&mut self, pid: Pid, time_ns: u64) -> Option<u32> {
+        let mut record = self.processes.remove(&pid)?.record;
+        self.spaces.publish(pid, None);
+        record.end_ns = Some(time_ns);
+        let id = record.id;
+        self.journal.write(Record::Process(record));
+        Some(id)
+    }
+
+    fn mark(&mut self, process: u32, time_ns: u64, name: &str) {
+        self.journal.write(Record::Mark(Mark {
+            process,
+            start_ns: time_ns,
+            end_ns: time_ns,
+            name: name.to_owned(),
+        }));
+    }
+
+    fn start_thread(&mut self, pid: Pid, tid: Pid, name: String, start: Tick) {
+        self.tally.last_thread += 1;
+        let record = Thread {
+            id: self.tally.last_thread,
+            process: self
+                .processes
+                .get(&pid)
+                .map_or(0, |process| process.record.id),
+            tid,
+            name,
+            start,
+            ..Thread::default()
+        };
+        self.journal.write(Record::Thread(record.clone()));
+        let thread = LiveThread {
+            record,
+            pid,
+            frames: Vec::new(),
+            end: StackEnd::NotSampled,
+            activity: None,
+            written: None,
+        };
+        self.threads.insert(tid, thread);
+    }
+
+    fn change_thread(&mut self, tid: Pid, change: impl FnOnce(&mut LiveThread)) {
+        if let Some(thread) = self.threads.get_mut(&tid) {
+            change(thread);
+            self.journal.write(Record::Thread(thread.record.clone()));
+        }
+    }
+
+    pub(super) fn space_with(&mut self, task: Task, regions: Vec<Region>) -> Option<Space> {
+        let LiveProcess { record, space, .. } = self.processes.get(&task.pid)?;
+        Some(space.with(regions, |region| {
+            let module = (self.modules).mapped(self.host.as_mut(), task, record.id, region);
+            space::place(region, record.id, module, &mut self.modules)
+        }))
+    }
+
+    pub(super) fn set_space(&mut self, pid: Pid, space: Space, version: Option<u64>) {
+        let Some(process) = self.processes.get_mut(&pid) else {
+            return;
+        };
+        process.version = version.unwrap_or(process.version);
+        self.spaces
+            .publish(pid, Some((process.version, space.code.clone())));
+        let mut new = space.mappings.clone();
+        new.retain(|mapping| !process.space.has(mapping));
+        process.space = Arc::new(space);
+        let name = format!("{} ({pid})", process.record.name);
+        for mapping in new {
+            if self.watches_for_sanitizer && self.modules.has_leak_sanitizer(mapping.module) {
+                self.watches_for_sanitizer = false;
+                self.journal
+                    .write(Record::Warning(format!("{name} {LEAK_SANITIZER}")));
+            }
+            self.write_mapping(mapping);
+        }
+    }
+
+    fn write_mapping(&mut self, mapping: Mapping) {
+        self.define_module(mapping.module);
+        self.journal.write(Record::Mapping(mapping));
+    }
+
+    pub(super) fn define_module(&mut self, id: u32) {
+        if let Some(entry) = self.modules.get(id)
+            && !std::mem::replace(&mut entry.is_defined, true)
+        {
+            self.journal.write(Record::Module(entry.record.clone()));
+        }
+    }
+
+    /// Begins another capture, with all that holds now.
+    pub fn continue_in(&mut self, journal: Journal<S>, tick: Tick) {
+        (self.journal, self.tally.costs) = (journal, Costs::default());
+        self.modules.all().for_each(|it| it.is_sampled = false);
+        (self.threads.values_mut()).for_each(|thread| thread.record.ran = false);
+        self.restate_at(tick);
+    }
+
+    /// Writes all that holds now again, so that a reader can begin here.
+    pub fn restate(&mut self) {
+        self.journal.forget();
+        self.restate_at(self.tally.progress);
+    }
+
+    fn restate_at(&mut self, tick: Tick) {
+        self.modules.all().for_each(|it| it.is_defined = false);
+        let mut mappings = Vec::new();
+        let mut processes: Vec<_> = self.processes.values().collect();
+        processes.sort_unstable_by_key(|process| process.record.id);
+        for process in processes {
+            self.journal.write(Record::Process(process.record.clone()));
+            mappings.extend(process.space.mappings.iter().cloned());
+        }
+        mappings
+            .into_iter()
+            .for_each(|mapping| self.write_mapping(mapping));
+        let tids: Vec<Pid> = self.threads.keys().copied().collect();
+        for &tid in &tids {
+            self.change_thread(tid, |thread| thread.written = None);
+        }
+        for tid in tids {
+            let modules: Vec<u32> = self.threads[&tid]
+                .frames
+                .iter()
+                .map(|frame| frame.0)
+                .collect();
+            modules.into_iter().for_each(|id| self.define_module(id));
+            self.write_sample(tid, tick);
+        }
+    }
+
+    /// Writes what a reader needs to show everything so far.
+    pub fn write_progress(&mut self) {
+        self.journal.write(Record::Progress(self.tally.progress));
+        (self.journal).write(Record::Costs(Box::new(self.tally.costs.clone())));
+        // A map can be opened only while its mount is there.
+        for mapping in self.processes.values().flat_map(|it| &it.space.mappings) {
+            if let Some(module) = (self.modules.get(mapping.module)).filter(|it| it.is_sampled) {
+                module.look_for_perf_map();
+            }
+        }
+    }
+
+    pub fn sweep(&mut self) {
+        let mappings = self
+            .processes
+            .values()
+            .flat_map(|process| &process.space.mappings);
+        let mapped: FxHashSet<u32> = mappings.map(|mapping| mapping.module).collect();
+        self.modules.sweep(&mapped);
+    }
+
+    pub fn sources(&mut self) -> FxHashMap<u32, Source> {
+        let sampled = self.modules.all().filter(|entry| entry.is_sampled);
+        sampled
+            .filter_map(|entry| Some((entry.record.id, entry.source.clone()?)))
+            .collect()
+    }
+
+    /// The threads that there are, and the samples so far.
+    pub fn extent(&self) -> (u64, u64) {
+        (self.threads.len() as u64, self.tally.samples)
     }
 }
-
-const CANNOT_WRITE: &str = "sampling ended early; make room for the capture, or choose another \
-    place with -o";

@@ -1,18 +1,18 @@
 //! From a snapshot to a sample.
 
-use super::tree::Tree;
+use super::host::Host;
+use super::recorder::Recorder;
+use super::space::Space;
 use crate::arch::{FP, SP};
-use crate::engine::Order;
 use crate::model::observation::{Memory, Retake, Snapshot, Stack, StackCopy, Wait, word_in};
-use crate::model::record::{Activity, Lock, Record, Sample, StackEnd};
+use crate::model::record::{Activity, Lock, Record, Sample, Sink, StackEnd};
+use crate::model::resource::Resource;
 use crate::model::{Pid, Tick};
-use crate::sys::maps;
-use crate::sys::memory::Remote;
 use crate::sys::proc::Task;
-use crate::unwind::{Walk, Walker};
+use crate::unwind::Walk;
 
 /// The stack as it was copied, and the code as it is now.
-struct Copied<'a>(&'a StackCopy, Pid);
+struct Copied<'a>(&'a StackCopy, Pid, &'a mut dyn Host);
 
 impl Memory for Copied<'_> {
     fn word(&mut self, address: u64) -> Result<u64, StackEnd> {
@@ -28,63 +28,50 @@ impl Memory for Copied<'_> {
     }
 
     fn code(&mut self, address: u64, length: usize) -> Vec<u8> {
-        Remote::of(self.1).bytes(address, length)
+        self.2.code(self.1, address, length)
     }
 }
 
-impl Tree {
-    pub(super) fn snapshot(&mut self, snapshot: Snapshot, walker: &mut Walker) {
-        let Snapshot {
-            tid,
-            since,
-            wait,
-            stack,
-        } = snapshot;
-        let Some(pid) = self.threads.get(&tid).map(|thread| thread.pid) else {
-            return;
-        };
-        let stack = match stack {
-            Stack::Copied(copy) => self.unwind(Task { pid, tid }, since, &copy, walker),
+impl<S: Sink> Recorder<S> {
+    /// Returns what the engine could do for a better stack.
+    pub(super) fn snapshot(&mut self, snapshot: Snapshot) -> Option<Retake> {
+        let Snapshot { tid, since, .. } = snapshot;
+        let (pid, mut retake) = (self.threads.get(&tid)?.pid, None);
+        let stack = match snapshot.stack {
+            Stack::Copied(copy) => self.unwind(Task { pid, tid }, &copy).inspect(|&(_, end)| {
+                let needs_walk = end == StackEnd::StackNotCopied;
+                let needs_stop =
+                    end == StackEnd::UnknownRegister && copy.registers.get(FP).is_none();
+                retake = (copy.is_unchecked && (needs_walk || needs_stop)).then_some(Retake {
+                    tid,
+                    since,
+                    needs_walk,
+                });
+            }),
             Stack::Missing(end) => Some((Vec::new(), end)),
             Stack::Unchanged => None,
         };
-        let activity = self.activity(pid, wait);
-        if let Some(thread) = self.threads.get_mut(&tid) {
-            if let Some(stack) = stack {
-                (thread.frames, thread.end) = stack;
-            }
-            thread.activity = Some(activity);
+        let activity = self.activity(pid, snapshot.wait);
+        let thread = self.threads.get_mut(&tid)?;
+        if let Some(stack) = stack {
+            (thread.frames, thread.end) = stack;
         }
+        thread.activity = Some(activity);
         self.write_sample(tid, since);
+        retake
     }
 
-    fn unwind(
-        &mut self,
-        task: Task,
-        since: Tick,
-        copy: &StackCopy,
-        walker: &mut Walker,
-    ) -> Option<(Vec<(u32, u64)>, StackEnd)> {
+    fn unwind(&mut self, task: Task, copy: &StackCopy) -> Option<(Vec<(u32, u64)>, StackEnd)> {
         // The kernel's own workers, such as io_uring's, have no user state.
         if copy.registers.pc == 0 && copy.registers.get(SP) == Some(0) {
             return Some((Vec::new(), StackEnd::Root));
         }
-        let space = &self.processes.get(&task.pid)?.space;
-        let mut walk = walker.walk(&space.code, &copy.registers, &mut Copied(copy, task.tid));
+        let space = self.processes.get(&task.pid)?.space.clone();
+        let mut walk = self.walk(&space, task, copy);
         if matches!(walk.end, StackEnd::UnknownCode | StackEnd::BadReturnAddress) {
             walk = self
-                .walk_with_newer_maps(task, copy, walker)
+                .walk_with_newer_maps(&space, task, copy)
                 .unwrap_or(walk);
-        }
-        let needs_walk = walk.end == StackEnd::StackNotCopied;
-        let needs_stop = walk.end == StackEnd::UnknownRegister && copy.registers.get(FP).is_none();
-        if copy.is_unchecked && (needs_walk || needs_stop) {
-            let tid = task.tid;
-            self.channel.order(Order::Retake(Retake {
-                tid,
-                since,
-                needs_walk,
-            }));
         }
         let mut frames = Vec::with_capacity(copy.kernel_frames.len() + walk.frames.len());
         if let Some((&pc, callers)) = copy.kernel_frames.split_first() {
@@ -106,42 +93,43 @@ impl Tree {
     /// that it has now are believed only where they make the stack whole.
     fn walk_with_newer_maps(
         &mut self,
+        known: &Space,
         task: Task,
         copy: &StackCopy,
-        walker: &mut Walker,
     ) -> Option<Walk> {
-        let later = self.maps_budget.spend(|| maps::executable(task))?.ok()?;
-        let regions = self
-            .processes
-            .get(&task.pid)?
-            .space
-            .regions_extended_by(later)?;
+        let regions = known.regions_extended_by(self.host.mappings(task)?)?;
         let space = self.space_with(task, regions)?;
-        let walk = walker.walk(&space.code, &copy.registers, &mut Copied(copy, task.tid));
+        let walk = self.walk(&space, task, copy);
         walk.end.error().is_none().then(|| {
             self.set_space(task.pid, space, None);
             walk
         })
     }
 
+    fn walk(&mut self, space: &Space, task: Task, copy: &StackCopy) -> Walk {
+        let memory = &mut Copied(copy, task.tid, self.host.as_mut());
+        self.walker.walk(&space.code, &copy.registers, memory)
+    }
+
     fn activity(&mut self, pid: Pid, wait: Wait) -> Activity {
-        let space = self.processes.get(&pid).map(|process| &process.space);
-        let lock = wait.futex.map(|address| {
-            let global = space.and_then(|space| space.locate_variable(address));
+        let mut lock = None;
+        if let Resource::Futex { address, owner } = wait.resource {
+            let process = self.processes.get(&pid);
+            let global = process.and_then(|process| process.space.locate_variable(address));
             let (module, module_address) = global.unwrap_or_default();
-            let owner = wait.owner.and_then(|tid| self.threads.get(&tid));
-            Lock {
+            let owner = owner.and_then(|tid| self.threads.get(&tid));
+            lock = Some(Lock {
                 address,
                 module,
                 module_address,
                 owner: owner.map_or(0, |thread| thread.record.id),
-            }
-        });
+            });
+        }
         Activity {
             id: 0,
             state: wait.state.into(),
             call: wait.call,
-            target: self.sockets.describe(pid, wait.target),
+            target: (wait.resource).describe(|inode| self.host.socket_addresses(pid, inode)),
             lock,
         }
     }

@@ -26,24 +26,7 @@ impl Default for Sockets {
 }
 
 impl Sockets {
-    /// Adds addresses to each `socket:[INODE]` in a list of what a thread waits on.
-    pub fn describe(&mut self, pid: Pid, target: String) -> String {
-        if !target.contains("socket:[") {
-            return target;
-        }
-        let parts = target.split(", ").map(|part| {
-            let inode = part
-                .strip_prefix("socket:[")
-                .and_then(|p| p.strip_suffix(']')?.parse().ok());
-            match inode.and_then(|inode| self.addresses(pid, inode)) {
-                Some(addresses) => format!("{part} {addresses}"),
-                None => part.to_owned(),
-            }
-        });
-        parts.collect::<Vec<_>>().join(", ")
-    }
-
-    fn addresses(&mut self, pid: Pid, inode: u64) -> Option<&str> {
+    pub fn addresses(&mut self, pid: Pid, inode: u64) -> Option<&str> {
         if !self.known.contains_key(&inode) {
             let listed = self.budget.spend(|| list(pid, inode))?;
             if self.known.len() > MOST_SOCKETS {

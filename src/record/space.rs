@@ -5,11 +5,9 @@ use std::sync::Arc;
 use super::modules::Modules;
 use crate::model::observation::Region;
 use crate::model::record::{Mapping, ModuleKind};
-use crate::sys::proc::Task;
 use crate::unwind::{AddressSpace, CodeRange};
 
 /// The three lists run in step.
-#[derive(Clone)]
 pub struct Space {
     pub code: Arc<AddressSpace>,
     pub mappings: Vec<Mapping>,
@@ -29,9 +27,7 @@ impl Space {
     pub fn with(
         &self,
         regions: Vec<Region>,
-        task: Task,
-        process: u32,
-        modules: &mut Modules,
+        mut resolve: impl FnMut(&Region) -> (CodeRange, Mapping),
     ) -> Self {
         let parts = regions
             .iter()
@@ -39,7 +35,7 @@ impl Space {
                 Some(at) if self.regions[at] == *region => {
                     (self.code.ranges()[at].clone(), self.mappings[at].clone())
                 }
-                _ => resolve(region, task, process, modules),
+                _ => resolve(region),
             });
         let (ranges, mappings) = parts.unzip();
         Self {
@@ -80,13 +76,13 @@ impl Space {
     }
 }
 
-fn resolve(
+/// Where the process with this id has a module.
+pub fn place(
     region: &Region,
-    task: Task,
     process: u32,
+    module: u32,
     modules: &mut Modules,
 ) -> (CodeRange, Mapping) {
-    let module = modules.mapped(task, process, region);
     let entry = modules.get(module);
     let is_generated = entry
         .as_ref()

@@ -7,9 +7,9 @@ const BUDGET: usize = 256 << 20;
 const MOST_ENTRIES: usize = 64;
 
 /// Values by the identity of a module's file, least recently used first.
-pub struct Cache<T>(Vec<Entry<T>>);
+pub struct Cache<T>(Vec<Cached<T>>);
 
-struct Entry<T> {
+struct Cached<T> {
     file: Module,
     weight: usize,
     value: T,
@@ -30,7 +30,7 @@ impl<T> Cache<T> {
 
     /// The heaviest entry is outside the budget, or a huge program would be parsed every time.
     pub fn put(&mut self, module: &Module, weight: usize, value: T) {
-        self.0.push(Entry {
+        self.0.push(Cached {
             file: identity(module),
             weight,
             value,

@@ -15,11 +15,11 @@ const OBSOLETE: [&[u8]; 4] = [b"bcmp", b"index", b"rindex", b"strtoq"];
 pub struct SymbolTable {
     tables: Vec<RawSymbols>,
     /// Sorted by address.
-    entries: Vec<Entry>,
+    entries: Vec<Extent>,
 }
 
 #[derive(Clone, Copy)]
-struct Entry {
+struct Extent {
     address: u64,
     size: u64,
     table: u32,
@@ -45,7 +45,7 @@ impl SymbolTable {
                     || kind == elf::STT_NOTYPE && is_label(symbols, symbol);
                 let is_defined = ![elf::SHN_UNDEF, elf::SHN_ABS].contains(&symbol.st_shndx.get(LE));
                 if has_address && is_defined && symbol.st_name.get(LE) != 0 {
-                    entries.push(Entry {
+                    entries.push(Extent {
                         address: symbol.st_value.get(LE),
                         size: symbol.st_size.get(LE),
                         table,
@@ -60,7 +60,7 @@ impl SymbolTable {
 
     /// The innermost symbol whose size covers `address`.
     pub fn covering(&self, address: u64) -> Option<Match<'_>> {
-        let covers = |entry: &Entry| address - entry.address < entry.size;
+        let covers = |entry: &Extent| address - entry.address < entry.size;
         let mut nearest = self.up_to(address).iter().rev().take(NESTED_SYMBOLS);
         self.best_alias(nearest.find(|entry| covers(entry))?.address, covers)
     }
@@ -90,17 +90,17 @@ impl SymbolTable {
         self.tables.iter().map(size).sum::<usize>() + size_of_val(&self.entries[..])
     }
 
-    fn up_to(&self, address: u64) -> &[Entry] {
+    fn up_to(&self, address: u64) -> &[Extent] {
         &self.entries[..self.entries.partition_point(|e| e.address <= address)]
     }
 
-    fn at(&self, address: u64) -> &[Entry] {
+    fn at(&self, address: u64) -> &[Extent] {
         let entries = self.up_to(address);
         &entries[entries.partition_point(|entry| entry.address < address)..]
     }
 
     /// Of `__GI___libc_read`, `__read` and `read`, people know the exported and plain one.
-    fn best_alias(&self, start: u64, fits: impl Fn(&Entry) -> bool) -> Option<Match<'_>> {
+    fn best_alias(&self, start: u64, fits: impl Fn(&Extent) -> bool) -> Option<Match<'_>> {
         const MOST_ALIASES: usize = 256;
         let aliases = self.at(start).iter().filter(|entry| fits(entry));
         let ranked = aliases.take(MOST_ALIASES).filter_map(|entry| {

@@ -3,11 +3,13 @@
 use std::ffi::CString;
 
 use super::proc::{self, Status, Task};
+use crate::model::resource::OpenFile;
+use crate::model::text::printable_bytes;
 
 /// One of a thread's descriptors.
 #[derive(Clone, Copy)]
 pub struct Descriptor {
-    pub task: Task,
+    task: Task,
     pub number: i32,
 }
 
@@ -39,12 +41,18 @@ struct Statx {
     rest: [u64; 15],
 }
 
+impl Task {
+    pub fn descriptor(self, number: i32) -> Descriptor {
+        Descriptor { task: self, number }
+    }
+}
+
 impl Descriptor {
     /// Those that a thread has open, up to a number that can be gone through in milliseconds.
     pub fn all(task: Task) -> impl Iterator<Item = Self> {
         const MOST: usize = 1024;
         let numbers = proc::numbered_entries(&task.path("fd")).take(MOST);
-        numbers.map(move |number| Self { task, number })
+        numbers.map(move |number| task.descriptor(number))
     }
 
     /// A plain `stat` could wait for a FUSE server that is itself waiting for the sampler.
@@ -68,6 +76,23 @@ impl Descriptor {
             _ => FileKind::Other,
         };
         (result == 0).then_some(kind)
+    }
+
+    /// What `/proc` calls it.
+    pub fn name(self) -> OpenFile {
+        let Ok(link) = std::fs::read_link(self.task.path(&format!("fd/{}", self.number))) else {
+            return OpenFile::Unknown(self.number);
+        };
+        let name = printable_bytes(link.as_os_str().as_encoded_bytes());
+        let inode = |text: &str| text.trim_matches(['[', ']']).parse().unwrap_or(0);
+        match name.split_once(':') {
+            Some(("pipe", rest)) => OpenFile::Pipe(inode(rest)),
+            Some(("socket", rest)) => OpenFile::Socket(inode(rest)),
+            Some(("anon_inode", kind)) => {
+                OpenFile::Anonymous(kind.trim_matches(['[', ']']).to_owned(), self.number)
+            }
+            _ => OpenFile::Path(name),
+        }
     }
 
     pub fn is_nonblocking(self) -> bool {

@@ -55,10 +55,10 @@ impl Inbox {
     }
 }
 
-/// Has SIGINT, SIGTERM and SIGHUP end the process only after `tidy`. Must be called before there
+/// Has SIGTERM and SIGHUP end the process only after `tidy`. Must be called before there
 /// are other threads.
 pub fn before_being_ended(tidy: fn()) -> io::Result<()> {
-    let enders = [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP].into_iter();
+    let enders = [Signal::SIGTERM, Signal::SIGHUP].into_iter();
     let enders: SigSet = enders
         .filter(|&it| !signals::given().ignored.contains(it))
         .collect();
@@ -67,6 +67,7 @@ pub fn before_being_ended(tidy: fn()) -> io::Result<()> {
         if let Ok(signal) = enders.wait() {
             tidy();
             signals::die_by(signal as i32);
+            std::process::exit(128 + signal as i32);
         }
     };
     std::thread::Builder::new().spawn(end).map(drop)

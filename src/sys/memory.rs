@@ -34,6 +34,18 @@ pub struct Remote<'a> {
     pub fallback: Option<&'a MemoryFile>,
 }
 
+/// Memory that can be read, for what is to be tested without a process.
+pub trait ReadMemory: Copy {
+    /// Up to `length` bytes.
+    fn bytes(self, address: u64, length: usize) -> Vec<u8>;
+}
+
+impl ReadMemory for Remote<'_> {
+    fn bytes(self, address: u64, length: usize) -> Vec<u8> {
+        Remote::bytes(self, address, length)
+    }
+}
+
 impl Remote<'_> {
     pub fn of(tid: Pid) -> Self {
         let fallback = None;

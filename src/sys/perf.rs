@@ -8,6 +8,7 @@ use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
 use perf_event_open_sys::bindings::{PERF_FLAG_FD_CLOEXEC, perf_event_attr};
 use perf_event_open_sys::{ioctls, perf_event_open};
@@ -38,6 +39,12 @@ impl Event {
             descriptor,
             _allowance: allowance,
         })
+    }
+
+    /// Whether its thread and all that inherited it have ended.
+    pub fn is_finished(&self) -> bool {
+        let mut polled = [PollFd::new(self.descriptor.as_fd(), PollFlags::empty())];
+        poll(&mut polled, 0u8) == Ok(1)
     }
 
     /// Sends this event's records to a ring on the same CPU.

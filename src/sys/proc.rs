@@ -4,29 +4,26 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
 use std::str::FromStr;
+use std::sync::LazyLock;
 
 use super::files::Allowance;
 use crate::arch::Call;
 use crate::model::Pid;
 use crate::model::text::printable_bytes;
 
-/// One of a thread's files, kept open between reads while descriptors are plentiful.
-#[derive(Default)]
-pub struct TaskFile(Option<(File, Allowance)>);
+/// A thread's files. Each is kept open between reads while descriptors are plentiful.
+pub struct TaskFiles {
+    pub task: Task,
+    open: [Option<(File, Allowance)>; 5],
+}
 
-impl TaskFile {
-    fn read<'a>(&mut self, task: Task, name: &str, buffer: &'a mut [u8]) -> io::Result<&'a [u8]> {
-        let length = match &self.0 {
-            Some((file, _)) => file.read_at(buffer, 0)?,
-            None => {
-                let file = File::open(task.path(name))?;
-                let length = file.read_at(buffer, 0)?;
-                self.0 = Allowance::take().map(|allowance| (file, allowance));
-                length
-            }
-        };
-        Ok(&buffer[..length])
-    }
+#[derive(Clone, Copy)]
+enum Name {
+    Schedstat,
+    Stat,
+    Syscall,
+    Status,
+    Io,
 }
 
 /// A thread of a process.
@@ -63,7 +60,7 @@ pub struct RunCount {
 
 /// Where a thread that is not running entered the kernel.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Entry {
+pub struct KernelEntry {
     /// The number and the arguments; `None` outside a system call, as in a page fault.
     pub call: Option<(i64, [u64; 6])>,
     pub sp: u64,
@@ -88,7 +85,11 @@ impl RunCount {
     }
 }
 
-impl Entry {
+impl KernelEntry {
+    pub fn is_at_same_place(&self, other: &Self) -> bool {
+        (self.sp, self.pc) == (other.sp, other.pc)
+    }
+
     pub fn as_call(&self) -> Option<Call> {
         let (number, arguments) = self.call?;
         Some(Call {
@@ -106,62 +107,84 @@ impl Task {
         Self { pid, tid: pid }
     }
 
+    /// The sampler's main thread.
+    pub fn own() -> Self {
+        Self::leader(std::process::id() as Pid)
+    }
+
     pub fn path(self, name: &str) -> String {
         format!("/proc/{}/task/{}/{name}", self.pid, self.tid)
     }
 
-    pub fn stat(self, file: &mut TaskFile) -> io::Result<Stat> {
-        parse_stat(file.read(self, "stat", &mut [0; 1024])?).ok_or_else(malformed)
-    }
-
-    /// Reads `stat` without keeping it open.
-    pub fn stat_once(self) -> io::Result<Stat> {
-        self.stat(&mut TaskFile::default())
-    }
-
-    pub fn schedstat(self, file: &mut TaskFile) -> io::Result<RunCount> {
-        parse_schedstat(file.read(self, "schedstat", &mut [0; 80])?).ok_or_else(malformed)
-    }
-
-    /// `None` if the thread is running.
-    pub fn entry(self, file: &mut TaskFile) -> io::Result<Option<Entry>> {
-        Ok(parse_syscall(file.read(self, "syscall", &mut [0; 256])?))
+    pub fn stat(self) -> io::Result<Stat> {
+        TaskFiles::new(self).stat()
     }
 
     pub fn status(self) -> io::Result<Status> {
-        read_text(&self.path("status")).map(Status)
+        Status::read(&self.path("status"))
+    }
+}
+
+impl TaskFiles {
+    pub fn new(task: Task) -> Self {
+        let open = Default::default();
+        Self { task, open }
     }
 
-    /// Like `status`, for a thread that is asked often.
-    pub fn status_through(self, file: &mut TaskFile) -> io::Result<Status> {
+    pub fn stat(&mut self) -> io::Result<Stat> {
+        parse_stat(self.read(Name::Stat, &mut [0; 1024])?).ok_or_else(malformed)
+    }
+
+    pub fn schedstat(&mut self) -> io::Result<RunCount> {
+        parse_schedstat(self.read(Name::Schedstat, &mut [0; 80])?).ok_or_else(malformed)
+    }
+
+    /// `None` if the thread is running.
+    pub fn entry(&mut self) -> io::Result<Option<KernelEntry>> {
+        Ok(parse_syscall(self.read(Name::Syscall, &mut [0; 256])?))
+    }
+
+    pub fn status(&mut self) -> io::Result<Status> {
         const USUAL_LIMIT: usize = 4096;
-        match file.read(self, "status", &mut [0; USUAL_LIMIT])? {
-            cut if cut.len() == USUAL_LIMIT => self.status(),
+        match self.read(Name::Status, &mut [0; USUAL_LIMIT])? {
+            cut if cut.len() == USUAL_LIMIT => self.task.status(),
             whole => Ok(Status::of(whole)),
         }
     }
 
-    pub fn io(self, file: &mut TaskFile) -> io::Result<IoCount> {
-        let fields = Status::of(file.read(self, "io", &mut [0; 256])?);
-        let count = |name| fields.number(name).ok_or_else(malformed);
-        Ok(IoCount {
-            reads: count("syscr")?,
-            writes: count("syscw")?,
-            bytes_written: count("wchar")?,
+    pub fn io(&mut self) -> Option<IoCount> {
+        let fields = Status::of(self.read(Name::Io, &mut [0; 256]).ok()?);
+        Some(IoCount {
+            reads: fields.number("syscr")?,
+            writes: fields.number("syscw")?,
+            bytes_written: fields.number("wchar")?,
         })
     }
 
-    /// What a descriptor refers to: a path, or a name such as `pipe:[4711]`.
-    pub fn descriptor(self, fd: i32) -> Option<String> {
-        let target = std::fs::read_link(self.path(&format!("fd/{fd}"))).ok()?;
-        Some(printable_bytes(target.as_os_str().as_encoded_bytes()))
+    /// For a thread that is not expected to run soon.
+    pub fn keep_only_schedstat(&mut self) {
+        self.open[1..].fill_with(|| None);
+    }
+
+    fn read<'a>(&mut self, name: Name, buffer: &'a mut [u8]) -> io::Result<&'a [u8]> {
+        let length = match &mut self.open[name as usize] {
+            Some((file, _)) => file.read_at(buffer, 0)?,
+            closed => {
+                let name = ["schedstat", "stat", "syscall", "status", "io"][name as usize];
+                let file = File::open(self.task.path(name))?;
+                let length = file.read_at(buffer, 0)?;
+                *closed = Allowance::take().map(|allowance| (file, allowance));
+                length
+            }
+        };
+        Ok(&buffer[..length])
     }
 }
 
 impl Status {
     /// Reads any file of `Name: value` lines.
     pub fn read(path: &str) -> io::Result<Self> {
-        read_text(path).map(Self)
+        read_bytes(path).map(|bytes| Self::of(&bytes))
     }
 
     fn of(bytes: &[u8]) -> Self {
@@ -234,8 +257,10 @@ pub fn processes() -> Vec<Pid> {
 
 /// Whether `schedstat` exists and counts.
 pub fn has_schedstat() -> bool {
-    let count = Task::leader(std::process::id() as Pid).schedstat(&mut TaskFile::default());
-    count.is_ok_and(|count| count.switches > 0)
+    static HAS: LazyLock<bool> = LazyLock::new(|| {
+        (TaskFiles::new(Task::own()).schedstat()).is_ok_and(|count| count.switches > 0)
+    });
+    *HAS
 }
 
 /// How many threads of the whole machine are running or waiting for a CPU, the caller included.
@@ -306,7 +331,7 @@ fn parse_schedstat(bytes: &[u8]) -> Option<RunCount> {
     })
 }
 
-fn parse_syscall(bytes: &[u8]) -> Option<Entry> {
+fn parse_syscall(bytes: &[u8]) -> Option<KernelEntry> {
     let mut fields = str::from_utf8(bytes).ok()?.split_ascii_whitespace();
     let number: i64 = fields.next()?.parse().ok()?;
     let mut next = || u64::from_str_radix(fields.next()?.strip_prefix("0x")?, 16).ok();
@@ -318,7 +343,7 @@ fn parse_syscall(bytes: &[u8]) -> Option<Entry> {
         )),
     };
     let (sp, pc) = (next()?, next()?);
-    Some(Entry { call, sp, pc })
+    Some(KernelEntry { call, sp, pc })
 }
 
 #[cfg(test)]

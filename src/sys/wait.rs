@@ -18,6 +18,12 @@ pub fn peek(tid: Pid) -> Option<Report> {
     wait(libc::P_PID, tid, libc::WNOWAIT | libc::WEXITED).map(|(_, report)| report)
 }
 
+/// The same, unless it is for another thread of this program, whose child or tracee that is.
+pub fn peek_tracee(tid: Pid) -> Option<Report> {
+    let flags = libc::WNOWAIT | libc::WEXITED | libc::__WNOTHREAD;
+    wait(libc::P_PID, tid, flags).map(|(_, report)| report)
+}
+
 /// A report for any tracee of the calling thread. Takes time in proportion to their number.
 pub fn peek_any() -> Option<(Pid, Report)> {
     wait(

@@ -3,6 +3,7 @@
 #[cfg(target_arch = "aarch64")]
 mod aarch64;
 mod expression;
+mod frame_pointer;
 mod rule;
 mod site;
 mod space;

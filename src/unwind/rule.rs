@@ -46,11 +46,6 @@ impl Rule {
         }
     }
 
-    /// The frame pointer leads to the caller's, with the return address beside it.
-    pub fn frame_pointer() -> Self {
-        Self::new(FP, 16, Saved::At(-8), vec![(FP, Saved::At(-16))])
-    }
-
     /// Sp points at a signal frame, which holds `registers` and then the pc from `offset` on.
     pub fn signal(offset: i64, registers: impl IntoIterator<Item = u16>) -> Self {
         let slots = (offset..).step_by(8).map(Saved::At);

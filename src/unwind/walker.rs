@@ -1,5 +1,6 @@
 //! Walks one stack.
 
+use super::frame_pointer::FramePointerStep;
 use super::rule::{Rule, Saved};
 use super::site::{Place, Plan, Site, Sites};
 use super::space::AddressSpace;
@@ -21,7 +22,7 @@ pub struct Walker {
     method: Method,
     max_depth: usize,
     sites: Sites,
-    frame_pointer: Rule,
+    frame_pointer: FramePointerStep,
 }
 
 /// A stack.
@@ -34,8 +35,9 @@ pub struct Walk {
     pub top: Option<u64>,
 }
 
+/// The frame that a walk has come to.
 #[derive(Clone, Copy)]
-struct Frame {
+struct Cursor {
     registers: Registers,
     is_return: bool,
     /// False after a blind step, whose callee may have kept anything above its return address.
@@ -55,7 +57,7 @@ impl Walker {
             method,
             max_depth,
             sites: Sites::default(),
-            frame_pointer: Rule::frame_pointer(),
+            frame_pointer: FramePointerStep::default(),
         }
     }
 
@@ -73,7 +75,7 @@ impl Walker {
     ) -> Walk {
         self.sites.begin_walk();
         let target = &mut Target { space, memory };
-        let mut frame = Frame {
+        let mut frame = Cursor {
             registers: *registers,
             is_return: false,
             sp_is_exact: true,
@@ -145,9 +147,9 @@ impl Walker {
     fn step(
         &mut self,
         target: &mut Target,
-        frame: &Frame,
+        frame: &Cursor,
         frames: &mut Vec<u64>,
-    ) -> Result<Frame, StackEnd> {
+    ) -> Result<Cursor, StackEnd> {
         let place = match target.place(frame) {
             Some(place) => place,
             None if frame.is_return => return Err(StackEnd::BadReturnAddress),
@@ -201,11 +203,11 @@ impl Walker {
     fn deduce_frame_pointer(
         &mut self,
         target: &mut Target,
-        frame: &Frame,
+        frame: &Cursor,
         place: Place,
         site: &Site,
         rule: &Rule,
-    ) -> Result<Frame, StackEnd> {
+    ) -> Result<Cursor, StackEnd> {
         let sp = frame.registers.get(SP).filter(|_| frame.sp_is_exact);
         let height = self.sites.height(site, place, target.memory);
         let fp = sp
@@ -225,9 +227,9 @@ impl Walker {
     fn guess(
         &mut self,
         target: &mut Target,
-        frame: &Frame,
+        frame: &Cursor,
         from_code: Option<&Rule>,
-    ) -> Result<Frame, StackEnd> {
+    ) -> Result<Cursor, StackEnd> {
         let mut attempts = [from_code.map(Some), Some(None)];
         if !frame.sp_is_exact {
             attempts.reverse();
@@ -257,8 +259,8 @@ impl Walker {
     fn find_root_above(
         &mut self,
         target: &mut Target,
-        frame: &Frame,
-    ) -> Result<Option<Frame>, StackEnd> {
+        frame: &Cursor,
+    ) -> Result<Option<Cursor>, StackEnd> {
         let Some(sp) = frame.registers.get(SP).filter(|_| frame.is_return) else {
             return Ok(None);
         };
@@ -266,7 +268,7 @@ impl Walker {
             let Ok(word) = target.memory.word(slot) else {
                 break;
             };
-            let mut caller = Frame {
+            let mut caller = Cursor {
                 registers: Registers::at(code_address(word)),
                 ..*frame
             };
@@ -289,9 +291,9 @@ impl Walker {
     fn verify(
         &mut self,
         target: &mut Target,
-        caller: Frame,
+        caller: Cursor,
         blind: bool,
-    ) -> Result<Frame, StackEnd> {
+    ) -> Result<Cursor, StackEnd> {
         let place = target.place(&caller).ok_or(StackEnd::BadReturnAddress)?;
         // Interpreters push return addresses of their own making, and move sp as they please.
         let is_generated = place.code.image.is_none();
@@ -299,7 +301,7 @@ impl Walker {
             return Ok(caller);
         }
         match self.call_site(target, &caller)? {
-            CallSite::NotACall if is_generated => Ok(Frame {
+            CallSite::NotACall if is_generated => Ok(Cursor {
                 sp_is_exact: false,
                 ..caller
             }),
@@ -324,7 +326,7 @@ impl Walker {
         }
     }
 
-    fn call_site(&mut self, target: &mut Target, caller: &Frame) -> Result<CallSite, StackEnd> {
+    fn call_site(&mut self, target: &mut Target, caller: &Cursor) -> Result<CallSite, StackEnd> {
         let Some(place) = target.place(caller) else {
             return Ok(CallSite::NotACall);
         };
@@ -338,10 +340,10 @@ impl Walker {
     }
 
     fn follow_nearby_frame_pointer(
-        &self,
+        &mut self,
         target: &mut Target,
-        frame: &Frame,
-    ) -> Result<Frame, StackEnd> {
+        frame: &Cursor,
+    ) -> Result<Cursor, StackEnd> {
         let fp = frame.registers.get(FP).ok_or(StackEnd::UnknownRegister)?;
         match fp.checked_sub(frame.registers.get(SP).unwrap_or(0)) {
             Some(..LARGEST_GUESSED_FRAME) => self.follow_frame_pointer(target, frame),
@@ -349,16 +351,23 @@ impl Walker {
         }
     }
 
-    fn follow_frame_pointer(&self, target: &mut Target, frame: &Frame) -> Result<Frame, StackEnd> {
-        let mut caller = frame.step(&self.frame_pointer, target.memory)?;
-        caller.registers.keep(1 << FP | 1 << SP);
-        caller.sp_is_exact = false;
+    fn follow_frame_pointer(
+        &mut self,
+        target: &mut Target,
+        frame: &Cursor,
+    ) -> Result<Cursor, StackEnd> {
+        let caller = Cursor {
+            registers: self.frame_pointer.take(&frame.registers, target.memory)?,
+            is_return: true,
+            sp_is_exact: false,
+            is_deduced: frame.is_deduced,
+        };
         target.place(&caller).ok_or(StackEnd::BadReturnAddress)?;
         Ok(caller)
     }
 }
 
-impl Frame {
+impl Cursor {
     fn step(&self, rule: &Rule, memory: &mut dyn Memory) -> Result<Self, StackEnd> {
         Ok(Self {
             registers: rule.apply(&self.registers, memory)?,
@@ -370,7 +379,7 @@ impl Frame {
 }
 
 impl<'a> Target<'a> {
-    fn place(&self, frame: &Frame) -> Option<Place<'a>> {
+    fn place(&self, frame: &Cursor) -> Option<Place<'a>> {
         let (pc, is_return) = (frame.registers.pc, frame.is_return);
         let code = self.space.find(pc.checked_sub(is_return.into())?)?;
         Some(Place {

@@ -31,8 +31,8 @@ fn mode(lab: &Lab, name: &str) -> u32 {
 #[test]
 fn a_version_1_capture_opens_whole() {
     let lab = with_fixture();
-    for arch in ["x86_64", "aarch64"] {
-        let capture = fixture(&format!("captures/v1-{arch}.sampler"));
+    for origin in ["x86_64", "aarch64", "39b1f4a"] {
+        let capture = fixture(&format!("captures/v1-{origin}.sampler"));
         fs::copy(&capture, lab.path("it.sampler")).unwrap();
         let done = lab.sampler("report it.sampler -q -o - --lines --blame --group-by tid");
         let expected = fs::read_to_string(capture.with_extension("folded")).unwrap();
@@ -57,6 +57,38 @@ fn a_version_1_capture_opens_whole() {
         assert_eq!(stats[key], value, "{key}");
     }
     assert!(stats["stops"].as_u64().unwrap() > 0);
+}
+
+#[test]
+fn the_first_release_keeps_its_counters_and_marks() {
+    let lab = Lab::new();
+    fs::copy(
+        fixture("captures/v1-39b1f4a.sampler"),
+        lab.path("it.sampler"),
+    )
+    .unwrap();
+    lab.sampler("report it.sampler -o it.trace.json").ok();
+    let trace = lab.json("it.trace.json");
+    let events = trace["traceEvents"].as_array().unwrap();
+    let first = |name| events.iter().find(|it| it["name"] == name).unwrap();
+    assert_eq!(first("Resident memory")["args"]["bytes"], 987_136);
+    assert_eq!(first("stocktaking")["ts"], 511_121);
+}
+
+#[test]
+fn the_counts_of_stacks_follow_the_view() {
+    let lab = with_fixture();
+    for (view, whole, truncated) in [
+        ("--focus add_up", 40, 0),
+        ("--focus descend", 0, 20),
+        ("--from 9s", 0, 0),
+    ] {
+        lab.sampler(&format!("report v1.sampler -o - --stats stats.json {view}"))
+            .ok();
+        let stats = lab.json("stats.json");
+        let counts = ["samples", "whole_stacks", "truncated_stacks"].map(|key| &stats[key]);
+        assert_eq!(counts, [whole + truncated, whole, truncated], "{view}");
+    }
 }
 
 #[test]

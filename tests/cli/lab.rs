@@ -1,13 +1,15 @@
 //! A scratch directory in which to build workloads, run the sampler and read what it wrote.
 
 use std::fs;
-use std::io::{BufRead, BufReader};
+use std::io::Read;
+use std::os::fd::AsFd;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::Pid;
 use tempfile::TempDir;
@@ -16,6 +18,9 @@ pub const FP: &str = "-fno-omit-frame-pointer";
 pub const NO_FP: &str = "-fomit-frame-pointer";
 /// Only a hang takes this long.
 const PATIENCE: Duration = Duration::from_secs(120);
+
+/// An allowance above this would let any profile pass.
+const MOST_MISSED_SHARE: f64 = 0.12;
 
 pub struct Lab(TempDir);
 
@@ -43,8 +48,19 @@ pub fn fixture(name: &str) -> PathBuf {
         .join(name)
 }
 
+/// `nohup cargo test &` has these ignored. What a test starts would inherit that, but not a handler.
+fn stop_passing_on_ignored_signals() {
+    let ignored = u64::from_str_radix(&status_field(std::process::id() as i32, "SigIgn"), 16);
+    for signal in [libc::SIGINT, libc::SIGHUP, libc::SIGQUIT, libc::SIGTERM] {
+        if ignored.as_ref().unwrap() >> (signal - 1) & 1 == 1 {
+            signal_hook::flag::register(signal, Default::default()).unwrap();
+        }
+    }
+}
+
 impl Lab {
     pub fn new() -> Self {
+        stop_passing_on_ignored_signals();
         let directory = TempDir::new().unwrap();
         fs::set_permissions(&directory, fs::Permissions::from_mode(0o777)).unwrap();
         Self(directory)
@@ -186,11 +202,11 @@ impl Lab {
         self.stacks("out.folded")
     }
 
-    /// The share of the last recording in which the sampler had no CPU to look with.
+    /// The share of the last recording in which the sampler had no CPU to look with, up to a limit.
     pub fn missed_share(&self) -> f64 {
         let stats = self.json("stats.json");
         let [missed, ticks] = ["missed_ticks", "ticks"].map(|key| stats[key].as_f64().unwrap());
-        missed / (missed + ticks)
+        (missed / (missed + ticks)).min(MOST_MISSED_SHARE)
     }
 
     pub fn stacks(&self, name: &str) -> Stacks {
@@ -208,11 +224,16 @@ impl Running {
     }
 
     pub fn line(&mut self) -> String {
-        let mut line = String::new();
-        BufReader::with_capacity(1, self.0.stdout.as_mut().unwrap())
-            .read_line(&mut line)
-            .unwrap();
-        line
+        let (out, mut line) = (self.0.stdout.as_mut().unwrap(), Vec::new());
+        while !line.ends_with(b"\n") {
+            let polled = &mut [PollFd::new(out.as_fd(), PollFlags::POLLIN)];
+            let ready = poll(polled, PollTimeout::try_from(PATIENCE).unwrap());
+            assert_ne!(ready, Ok(0), "waited in vain for a line");
+            if ready.is_ok() && out.take(1).read_to_end(&mut line).unwrap() == 0 {
+                break;
+            }
+        }
+        String::from_utf8(line).unwrap()
     }
 
     pub fn wait(&mut self) -> ExitStatus {

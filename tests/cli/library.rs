@@ -69,3 +69,24 @@ fn errors_name_their_cause() {
         assert!(error.contains(cause), "{error}");
     }
 }
+
+#[test]
+fn the_status_of_the_programs_own_child_is_left_for_it() {
+    let lab = Lab::new();
+    let mut target = lab.start(&[
+        "sh",
+        "-c",
+        "until [ -e end ]; do :; done; sleep 0.2; exit 7",
+    ]);
+    // This one is no target, and ends while the other is traced.
+    let is_traced = format!("grep -q 'TracerPid:.[1-9]' /proc/{}/status", target.pid());
+    let script = format!("until {is_traced}; do :; done; : >end; exit 7");
+    let mut bystander = lab.start(&["sh", "-c", &script]);
+    Sampler::new()
+        .attach(target.pid(), Duration::from_secs(100))
+        .unwrap();
+    assert_eq!(
+        [target.wait().code(), bystander.wait().code()],
+        [Some(7); 2]
+    );
+}

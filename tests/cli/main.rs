@@ -7,6 +7,7 @@ mod explain;
 mod harm;
 mod install;
 mod lab;
+mod layers;
 mod library;
 mod outputs;
 mod perf;

@@ -1,11 +1,13 @@
 //! Where outputs can go: standard output, pipes, links and devices.
 
 use std::fs::{self, Permissions};
-use std::io::Read;
 use std::os::unix::fs::{FileTypeExt, PermissionsExt, symlink};
+use std::os::unix::process::ExitStatusExt;
 
 use crate::capture::{reported, with_fixture};
-use crate::lab::{Lab, Stacks};
+use nix::sys::signal::Signal;
+
+use crate::lab::{Lab, Running, Stacks, wait_until};
 use crate::report::TOTAL;
 
 const FORMATS: [(&str, &str); 11] = [
@@ -59,11 +61,14 @@ fn a_closed_pipe_is_no_failure() {
     {
         let line = format!("sampler {start} -q -o - -o also.txt");
         let mut command = lab.command(&Vec::from_iter(line.split(' ')));
-        let done = command.stdout(std::io::pipe().unwrap().1).output().unwrap();
+        command
+            .stdout(std::io::pipe().unwrap().1)
+            .stderr(fs::File::create(lab.path("errors")).unwrap());
         assert!(
-            done.status.success() && done.stderr.is_empty(),
-            "{start}: {done:?}"
+            Running(command.spawn().unwrap()).wait().success(),
+            "{start}"
         );
+        assert_eq!(lab.read("errors"), "");
         fs::remove_file(lab.path("also.txt")).unwrap();
     }
 }
@@ -92,10 +97,8 @@ fn a_fifo_or_device_is_written_and_not_replaced() {
     nix::unistd::mkfifo(&lab.path("fifo"), nix::sys::stat::Mode::S_IRWXU).unwrap();
     let mut reader = lab.start(&["cat", "fifo"]);
     lab.sampler("report v1.sampler -o fifo").ok();
-    let mut text = String::new();
-    (reader.0.stdout.take().unwrap())
-        .read_to_string(&mut text)
-        .unwrap();
+    let lines = std::iter::repeat_with(|| reader.line());
+    let text: String = lines.take_while(|line| !line.is_empty()).collect();
     assert_eq!(Stacks::parse(&text).total(), TOTAL);
     assert!(lab.path("fifo").metadata().unwrap().file_type().is_fifo());
     lab.sampler("run -o /dev/null -- true").ok();
@@ -141,4 +144,39 @@ fn a_capture_survives_a_command_that_cleans_its_folder() {
     ))
     .ok();
     lab.sampler("report out/p.sampler").ok();
+}
+
+#[test]
+fn a_signal_during_a_write_leaves_no_temporary_file() {
+    let lab = Lab::new();
+    let lines = (0..150_000).map(|it| format!("main;f{};g{it} 1\n", it % 500));
+    lab.write("in.folded", String::from_iter(lines));
+    let is_writing = || {
+        let mut files = lab.files().into_iter();
+        files.any(|name| name.starts_with(".sampler-"))
+    };
+    for (command, signal) in [
+        ("report", Signal::SIGINT),
+        ("diff in.folded", Signal::SIGINT),
+        ("report", Signal::SIGTERM),
+    ] {
+        let line = format!("sampler {command} in.folded -o out.svg");
+        // A try counts if the sampler is stopped while its temporary file exists.
+        wait_until("a write is caught", || {
+            let mut sampler = lab.start(&Vec::from_iter(line.split(' ')));
+            wait_until("it writes", || is_writing() || lab.path("out.svg").exists());
+            sampler.signal(Signal::SIGSTOP);
+            let is_caught = is_writing();
+            sampler.signal(signal);
+            sampler.signal(Signal::SIGCONT);
+            let status = sampler.wait();
+            assert!(!is_writing());
+            let is_finished = fs::remove_file(lab.path("out.svg")).is_ok();
+            assert!(
+                is_finished || status.signal() == Some(signal as i32),
+                "{status}"
+            );
+            is_caught && !is_finished
+        });
+    }
 }

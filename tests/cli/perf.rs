@@ -1,6 +1,6 @@
 //! `--engine perf`: the same profile, with no stop.
 
-use nix::sys::signal::Signal::{SIGCONT, SIGINT, SIGSTOP};
+use nix::sys::signal::Signal::{SIGCONT, SIGINT, SIGSTOP, SIGUSR1};
 
 use crate::harm::assert_undisturbed;
 use crate::lab::{FP, Lab, status_field, wait_until};
@@ -112,4 +112,43 @@ fn a_ring_beyond_the_locked_memory_limit_is_explained() {
         unprivileged_sampler(&lab)
     );
     lab.shell(&script).exits(1).says("locked-memory limit");
+}
+
+#[test]
+#[ignore = "needs perf_event"]
+fn ended_threads_give_their_events_back_and_lost_births_are_found() {
+    let lab = Lab::new();
+    let mut target = lab.start_ready(&[&lab.build("cost/shifts", &[])]);
+    let line = format!(
+        "sampler attach --engine perf --ring-pages 1 -r 1000 --stats stats.json -o out.folded -p {}",
+        target.pid()
+    );
+    let mut sampler = lab.start(&Vec::from_iter(line.split(' ')));
+    let count = |pid: i32, wanted: &str| {
+        let entries = std::fs::read_dir(format!("/proc/{pid}/fd")).unwrap();
+        let links = entries.flat_map(|it| std::fs::read_link(it.unwrap().path()));
+        links
+            .filter(|it| it.to_string_lossy().contains(wanted))
+            .count()
+    };
+    wait_until("it records", || lab.path("out.sampler").exists());
+    let before = count(sampler.pid(), "perf_event");
+    target.signal(SIGUSR1);
+    target.line();
+    wait_until("the events are closed", || {
+        count(sampler.pid(), "perf_event") <= before / 20
+    });
+    // The rings overflow while nobody reads them.
+    sampler.signal(SIGSTOP);
+    target.signal(SIGUSR1);
+    target.line();
+    sampler.signal(SIGCONT);
+    wait_until("the new threads are found", || {
+        count(sampler.pid(), "schedstat") >= 52
+    });
+    sampler.signal(SIGINT);
+    assert!(sampler.wait().success());
+    assert!(lab.stacks("out.folded").count(&["later_shift"]) >= 51);
+    let stats = lab.json("stats.json");
+    assert_eq!([&stats["processes"], &stats["threads"]], [2, 102]);
 }

@@ -52,6 +52,7 @@ fn shares_are_true_however_the_threads_are_sampled() {
     let lab = Lab::new();
     for (flag, options) in [
         (FP, "--unwind fp"),
+        (NO_FP, "--unwind cfi"),
         (NO_FP, ""),
         (NO_FP, "--suspend always"),
     ] {
@@ -59,14 +60,19 @@ fn shares_are_true_however_the_threads_are_sampled() {
             &format!("-r 500 {options}"),
             &format!("{} 2", lab.build("stacks/shares", &[flag])),
         );
-        let waits = stacks.count(&["await_input", "[blocked: poll]"]);
+        // The C library's functions have no frame pointer, so theirs skips their callers.
+        let (nap, input) = match options {
+            "--unwind fp" => ("clock_nanosleep", "poll"),
+            _ => ("nap", "await_input"),
+        };
+        let shares = done
+            .stdout
+            .replace("nap", nap)
+            .replace("await_input", input);
+        let waits = stacks.count(&[input, "[blocked: poll]"]);
+        assert!(waits * 2 > stacks.count(&[input]), "{options}: {stacks:?}");
         assert!(
-            options == "--unwind fp" || waits * 2 > stacks.count(&["await_input"]),
-            "{options}: {stacks:?}"
-        );
-        assert!(
-            options == "--unwind fp"
-                || stacks.share_error(&done.stdout) < 0.08 + lab.missed_share(),
+            stacks.share_error(&shares) < 0.08 + lab.missed_share(),
             "{options}: {stacks:?}"
         );
         assert!(stacks.count(&["main"]) > 900, "{options}: {stacks:?}");
@@ -285,4 +291,40 @@ fn what_cannot_be_attached_to_is_explained() {
     lab.sampler(&format!("attach -p {}", zombie.pid()))
         .exits(1)
         .says("zombie");
+}
+
+#[test]
+fn a_long_name_is_told_from_one_that_begins_alike() {
+    let lab = Lab::new();
+    let (crowd, stem) = (
+        lab.build("cost/crowd", &[]),
+        format!("./billing-{:07}", std::process::id()),
+    );
+    lab.write("script", "#!/bin/sh\necho; read -r _ <fifo");
+    let copies = format!(
+        "for end in reader writer; do cp {crowd} {stem}-$end; cp script {stem}-$end.sh; done"
+    );
+    lab.shell(&format!("mkfifo fifo; chmod +x script; {copies}"))
+        .ok();
+    let names = ["reader", "writer", "reader.sh", "writer.sh"].map(|end| format!("{stem}-{end}"));
+    let targets = names
+        .each_ref()
+        .map(|name| lab.start_ready(&[name, "0", "0", "600"]));
+    let found = |name: &str| {
+        let dump = lab
+            .sampler(&format!("dump --json --name {}", &name[2..]))
+            .ok();
+        let dump: serde_json::Value = serde_json::from_str(&dump.stdout).unwrap();
+        Vec::from_iter(
+            dump["processes"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .map(|it| it["pid"].clone()),
+        )
+    };
+    for (name, target) in names.iter().zip(&targets) {
+        assert_eq!(found(name), [target.pid()], "{name}");
+    }
+    assert_eq!(found(&stem).len(), 4);
 }

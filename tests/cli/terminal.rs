@@ -27,8 +27,7 @@ impl Terminal {
         };
         let pty = openpty(&size, None).unwrap();
         let side = || pty.slave.try_clone().unwrap();
-        // Tests that were started in the background have SIGINT ignored.
-        let line = "env --default-signal setsid --ctty bash --norc --noediting -i";
+        let line = "setsid --ctty bash --norc --noediting -i";
         let mut shell = lab.command(&Vec::from_iter(line.split(' ')));
         shell
             .env("TERM", "xterm")

@@ -1,26 +1,23 @@
 //! `sampler dump`: every thread's stack and wait, once.
 
-mod snapshot;
 mod text;
 
 use anyhow::Result;
 
-use self::snapshot::Snapshot;
-use super::args::Dump;
-use super::{output, terminal};
+use super::{args, terminal};
+use crate::analysis::dump::Dump;
 use crate::engine::Settings;
 use crate::engine::targets::Selection;
-use crate::naming::Named;
-use crate::session::{self, MOST_RATE};
+use crate::session::{self, MOST_RATE, Named};
 
 /// The one tick comes within a period, so the period is short.
 const RATE: u32 = MOST_RATE / 10;
 
-pub fn dump(arguments: Dump) -> Result<()> {
+pub fn dump(arguments: args::Dump) -> Result<()> {
     let mut symbolizer = arguments.debug.symbolizer()?;
     session::prepare()?;
     let targets = arguments.target.select(true)?;
-    let mut look = |targets: Selection| -> Result<Snapshot> {
+    let mut look = |targets: Selection| -> Result<Dump> {
         let settings = Settings {
             once: true,
             with_children: !arguments.no_children,
@@ -28,27 +25,23 @@ pub fn dump(arguments: Dump) -> Result<()> {
         };
         let segment = session::record(settings, arguments.max_depth, targets)?;
         let named = Named::segment(&segment, &mut symbolizer, &mut |_| ())?;
-        Ok(Snapshot::new(
-            &named.reader.into_recording(),
-            named.warnings,
-        ))
+        Ok(Dump::new(&named.reader.into_recording(), named.warnings))
     };
-    let mut snapshot = look(targets.clone())?;
+    let mut dump = look(targets.clone())?;
     // Threads are read one after another, so a cycle that is seen once may never have existed.
-    if !snapshot.deadlocks.is_empty() {
+    if !dump.deadlocks.is_empty() {
         let again = look(targets)
             .map(|again| again.deadlocks)
             .unwrap_or_default();
-        snapshot.deadlocks.retain(|cycle| again.contains(cycle));
+        dump.deadlocks.retain(|cycle| again.contains(cycle));
     }
     if arguments.json {
-        return output::to_stdout(|out| {
-            writeln!(out, "{}", serde_json::to_string_pretty(&snapshot)?)
+        return terminal::to_stdout(|out| {
+            writeln!(out, "{}", serde_json::to_string_pretty(&dump)?)
         });
     }
-    output::to_stdout(|out| text::write(&snapshot, &mut std::io::BufWriter::new(out)))?;
-    snapshot
-        .warnings
+    terminal::to_stdout(|out| text::write(&dump, &mut std::io::BufWriter::new(out)))?;
+    dump.warnings
         .iter()
         .for_each(|warning| terminal::warn(warning));
     Ok(())

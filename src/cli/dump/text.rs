@@ -4,19 +4,21 @@ use std::io::{self, Write};
 
 use indexmap::IndexMap;
 
-use super::snapshot::{Frame, Link, Process, Snapshot, Thread};
-use crate::export::words::counted;
+use crate::analysis::Link;
+use crate::analysis::dump::{Dump, Function, Process, Thread};
+use crate::model::record::State;
+use crate::model::words::counted;
 
 /// The rest of a group's threads, or of its waits, are only counted.
 const MOST_LISTED: usize = 6;
 
-pub fn write(snapshot: &Snapshot, out: &mut dyn Write) -> io::Result<()> {
-    for (index, process) in snapshot.processes.iter().enumerate() {
+pub fn write(dump: &Dump, out: &mut dyn Write) -> io::Result<()> {
+    for (index, process) in dump.processes.iter().enumerate() {
         write!(out, "{}", if index > 0 { "\n" } else { "" })?;
         write_process(process, out)?;
     }
     // Last, where it is still on the screen.
-    for cycle in &snapshot.deadlocks {
+    for cycle in &dump.deadlocks {
         writeln!(out, "\nDeadlock")?;
         for (link, owner) in cycle.iter().zip(cycle.iter().cycle().skip(1)) {
             let Link {
@@ -37,7 +39,12 @@ fn write_process(process: &Process, out: &mut dyn Write) -> io::Result<()> {
     writeln!(out, "Process {} ({}), {threads}", process.name, process.pid)?;
     let mut groups: IndexMap<_, Vec<&Thread>> = IndexMap::new();
     for thread in &process.threads {
-        let key = (&thread.frames, thread.end, thread.state, &thread.call);
+        let key = (
+            &thread.frames,
+            thread.end,
+            thread.state.name(),
+            &thread.call,
+        );
         groups.entry(key).or_default().push(thread);
     }
     for ((frames, end, ..), threads) in groups {
@@ -46,11 +53,7 @@ fn write_process(process: &Process, out: &mut dyn Write) -> io::Result<()> {
         frames
             .iter()
             .try_for_each(|frame| write_frame(frame, out))?;
-        match end {
-            "root" => {}
-            "truncated" => writeln!(out, "      [truncated]")?,
-            reason => writeln!(out, "      [unwind error: {reason}]")?,
-        }
+        (end.marker()).map_or(Ok(()), |marker| writeln!(out, "      {marker}"))?;
     }
     Ok(())
 }
@@ -59,11 +62,8 @@ fn write_process(process: &Process, out: &mut dyn Write) -> io::Result<()> {
 fn write_waits(threads: &[&Thread], out: &mut dyn Write) -> io::Result<()> {
     let mut waits: IndexMap<String, Vec<&Thread>> = IndexMap::new();
     for &thread in threads {
-        let state = if thread.wait.starts_with(thread.state) {
-            ""
-        } else {
-            "blocked in "
-        };
+        let is_in_call = thread.state == State::Blocked && thread.call.is_some();
+        let state = if is_in_call { "blocked in " } else { "" };
         let owner = thread.lock.as_ref().and_then(|lock| lock.owner_tid);
         let owner = owner.map_or(String::new(), |tid| format!(" ({tid})"));
         waits
@@ -95,7 +95,7 @@ fn write_waits(threads: &[&Thread], out: &mut dyn Write) -> io::Result<()> {
     }
 }
 
-fn write_frame(frame: &Frame, out: &mut dyn Write) -> io::Result<()> {
+fn write_frame(frame: &Function, out: &mut dyn Write) -> io::Result<()> {
     let inlined = if frame.inlined { " (inlined)" } else { "" };
     let place = match (&frame.file, frame.line) {
         (Some(file), Some(line)) => format!("  at {file}:{line}"),

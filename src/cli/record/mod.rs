@@ -2,7 +2,6 @@
 
 mod marks;
 mod relay;
-mod series;
 mod supervisor;
 mod writer;
 
@@ -14,12 +13,11 @@ use std::process::{ExitCode, ExitStatus};
 use anyhow::{Context, Result, ensure};
 
 use self::marks::Marks;
-pub use self::series::stamped;
 use self::supervisor::Supervisor;
 use self::writer::Writer;
 use super::args::{Attach, Engine, Recording, Run, Sampling, Suspend, Unwind};
 use super::{Usage, terminal};
-use crate::engine::{Kind, Settings, Subject};
+use crate::engine::{BackendChoice, Settings, Subject};
 use crate::model::Tick;
 use crate::model::text::printable_bytes;
 use crate::profile::Mode;
@@ -95,8 +93,7 @@ fn prepare(
         method: options.sampling.method(),
         max_depth: options.sampling.max_depth,
         description,
-        create: writer.creator(),
-        deliver: writer.deliverer(),
+        captures: writer.captures(),
     };
     Ok((Supervisor::new(signals, writer, marks, options), plan))
 }
@@ -119,12 +116,12 @@ impl Sampling {
             ensure!(!holds, Usage(problem.to_owned()));
         }
         Ok(Settings {
-            kind: if is_perf {
-                Kind::Perf {
+            backend: if is_perf {
+                BackendChoice::Perf {
                     ring_pages: self.ring_pages,
                 }
             } else {
-                Kind::Ptrace
+                BackendChoice::Ptrace
             },
             with_children: !self.no_children,
             suspend_always,

@@ -12,11 +12,11 @@ use super::marks::Marks;
 use super::relay::Relay;
 use super::writer::Writer;
 use crate::cli::args::Recording;
-use crate::cli::{output, terminal};
+use crate::cli::terminal;
 use crate::engine::Order;
-use crate::export::words::counted;
 use crate::model::Pid;
-use crate::session::Session;
+use crate::model::words::counted;
+use crate::session::{Session, destination};
 use crate::sys::clock::{self, MILLISECOND, SECOND};
 use crate::sys::inbox::{Inbox, Received};
 use crate::sys::signals;
@@ -121,7 +121,7 @@ impl Supervisor {
 
     fn obey(&mut self, received: &Received, session: &Session) {
         match (received.signal, &mut self.relay) {
-            (Signal::SIGUSR1, _) => self.writer.write_so_far(session.peephole()),
+            (Signal::SIGUSR1, _) => self.writer.write_so_far(session.capture_so_far()),
             (Signal::SIGUSR2, _) => {
                 self.is_paused ^= true;
                 session.channel.order(Order::TogglePause);
@@ -143,11 +143,12 @@ impl Supervisor {
                     _ if received.signal == Signal::SIGINT
                         && clock::now() - began >= ABORT_AFTER =>
                     {
-                        output::remove_unfinished_file();
+                        destination::remove_unfinished_file();
                         terminal::say(
                             "Interrupted; `sampler report` can read a capture that was kept",
                         );
                         signals::die_by(libc::SIGINT);
+                        std::process::exit(128 + libc::SIGINT);
                     }
                     _ => {}
                 }

@@ -1,6 +1,5 @@
 //! The thread that names each finished capture and writes its outputs.
 
-use std::fs::File;
 use std::io::{PipeReader, pipe};
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
@@ -10,14 +9,15 @@ use std::thread::{self, JoinHandle};
 
 use anyhow::{Context, Result, anyhow};
 
-use super::series::{Retention, Series};
+use crate::analysis::Summary;
 use crate::cli::args::Recording;
-use crate::cli::output::{self, Content, Destination, Publisher};
-use crate::cli::summary::Summary;
-use crate::cli::terminal;
-use crate::naming::Named;
+use crate::cli::publisher::Publisher;
+use crate::cli::{as_usage, terminal};
 use crate::profile::Input;
-use crate::record::Segment;
+use crate::session::destination::Destination;
+use crate::session::products::{self, Content};
+use crate::session::rotation::{Retention, Series};
+use crate::session::{Captures, Named, Segment};
 use crate::symbolize::Symbolizer;
 use crate::sys::files;
 
@@ -50,13 +50,13 @@ struct Worker {
 
 impl Writer {
     pub fn start(options: &Recording) -> Result<Self> {
-        let mut products = output::products(&options.output, false)?;
-        output::add_capture(&mut products, options.publishing.no_capture)?;
+        let mut products = options.output.products(false)?;
+        products::add_capture(&mut products, options.publishing.no_capture).map_err(as_usage)?;
         let series = Series {
             products,
             every: options.every,
         };
-        series.check()?;
+        series.check().map_err(as_usage)?;
         let first = series.products_at(crate::sys::clock::unix_now());
         let worker = Worker {
             publisher: Publisher::new(
@@ -87,18 +87,17 @@ impl Writer {
         })
     }
 
-    /// Makes the file that the recorder writes.
-    pub fn creator(&self) -> Box<dyn FnMut(u64) -> Result<File> + Send> {
-        let series = self.series.clone();
-        Box::new(move |unix_ns| match series.capture_at(unix_ns) {
+    pub fn captures(&self) -> Captures {
+        let (series, tasks, waiting) = (
+            self.series.clone(),
+            self.tasks.clone(),
+            self.waiting.clone(),
+        );
+        let create = move |unix_ns| match series.capture_at(unix_ns) {
             Some(path) => Destination::create_keeping_old(&path),
             None => files::scratch().context("can't make a temporary file"),
-        })
-    }
-
-    pub fn deliverer(&self) -> Box<dyn FnMut(Segment) + Send> {
-        let (tasks, waiting) = (self.tasks.clone(), self.waiting.clone());
-        Box::new(move |segment| {
+        };
+        let deliver = move |segment: Segment| {
             let task = if waiting.load(Relaxed) < MOST_WAITING {
                 waiting.fetch_add(1, Relaxed);
                 Task::Finished(segment)
@@ -106,11 +105,16 @@ impl Writer {
                 Task::Skipped(segment.start_unix_ns)
             };
             let _ = tasks.send(task);
-        })
+        };
+        Captures {
+            create: Box::new(create),
+            deliver: Box::new(deliver),
+            restate_every: None,
+        }
     }
 
-    pub fn write_so_far(&self, peephole: impl Fn() -> Option<Segment> + Send + 'static) {
-        let _ = self.tasks.send(Task::SoFar(Box::new(peephole)));
+    pub fn write_so_far(&self, capture_so_far: impl Fn() -> Option<Segment> + Send + 'static) {
+        let _ = self.tasks.send(Task::SoFar(Box::new(capture_so_far)));
     }
 
     /// Returns a descriptor that is readable once everything has been written.

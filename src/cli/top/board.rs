@@ -5,20 +5,16 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
-use crate::export::words::percent;
 use crate::model::Pid;
 use crate::model::recording::{Recording, Span};
-use crate::profile::{
-    FunctionTime, Input, Mode, Profile, View, describe_wait, functions, state_name,
-};
+use crate::model::words::percent;
+use crate::profile::{FunctionTime, Input, Mode, Profile, View, describe_wait, functions};
 
 /// Shares are of this much of the latest time.
 pub const WINDOW: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub struct Board {
-    /// Where the window begins.
-    pub first_tick: u32,
     pub samples: u64,
     pub functions: Vec<FunctionTime>,
     /// The busiest first.
@@ -55,7 +51,6 @@ impl Board {
             *recording = lent;
         }
         Self {
-            first_tick: first,
             samples,
             functions,
             threads,
@@ -82,7 +77,7 @@ fn thread_rows(recording: &Recording, first: u32) -> Vec<ThreadRow> {
     tallies.sort_by_key(|&(span, running, _)| (Reverse(running), span.thread));
     let row = |(span, running, all): (&Span, u64, u64)| {
         let thread = &recording.threads[span.thread as usize];
-        let state = state_name(recording.activities[span.activity as usize].state());
+        let state = recording.activities[span.activity as usize].state().name();
         ThreadRow {
             tid: thread.tid,
             name: thread.name.clone(),

@@ -14,27 +14,31 @@ use nix::sys::signal::Signal;
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyEvent, KeyModifiers};
 
-use self::board::Board;
+use self::board::{Board, WINDOW};
 use self::screen::Screen;
 use super::args::Top;
-use super::output::Destination;
-use super::record::stamped;
 use super::{Usage, terminal};
+use crate::capture::Position;
 use crate::engine::{Order, Subject};
 use crate::export::Format;
-use crate::naming::Named;
 use crate::profile::{Input, Mode, Profile, View};
-use crate::record::Segment;
-use crate::session::{self, Plan, Session};
+use crate::session::destination::Destination;
+use crate::session::rotation::stamped;
+use crate::session::{self, Named, Plan, Segment, Session};
 use crate::symbolize::Symbolizer;
 use crate::sys::clock::{self, MILLISECOND, SECOND};
 use crate::sys::files;
 use crate::sys::inbox::Inbox;
 
+const RESTATE_EVERY: u64 = 10 * SECOND;
+/// The temporary capture, from which `w` saves, is then begun afresh.
+const LONGEST_KEPT: u64 = 3600 * SECOND;
+
 struct Viewer {
     session: Session,
     symbolizer: Symbolizer,
-    named: Option<Named>,
+    /// With the time of the restatement that it was read from.
+    named: Option<(Named, u64)>,
     screen: Screen,
 }
 
@@ -66,8 +70,10 @@ pub fn top(arguments: Top) -> Result<()> {
     let signals = Inbox::open(diverted.into_iter().collect())?;
     let targets = arguments.target.select(false)?;
     let screen = Screen::new(targets.describe());
-    let (mut plan, _captures) =
+    let (mut plan, _) =
         Plan::in_scratch(settings, arguments.sampling.max_depth, targets.describe());
+    plan.settings.interval = Some((LONGEST_KEPT / plan.settings.period_ns) as u32);
+    plan.captures.restate_every = Some(RESTATE_EVERY);
     plan.method = arguments.sampling.method();
     let session = Session::start(plan, Subject::Running(targets))?;
     let mut viewer = Viewer {
@@ -151,13 +157,28 @@ impl Viewer {
 
     fn refresh(&mut self) -> Result<()> {
         let so_far = (!self.screen.is_paused)
-            .then(self.session.peephole())
+            .then(self.session.capture_so_far())
             .flatten();
-        match (so_far, &mut self.named) {
-            (None, _) => return Ok(()),
-            (Some(segment), Some(named)) => named.catch_up(&segment, &mut self.symbolizer)?,
-            (Some(segment), None) => {
-                self.named = Some(Named::segment(&segment, &mut self.symbolizer, &mut |_| ())?);
+        let Some(segment) = so_far else {
+            return Ok(());
+        };
+        // A reader remembers every stack and process, so it is begun afresh whenever the part
+        // since the last restatement fills the window.
+        let (start, restated_at) = segment.restated;
+        let is_outdated = |read_from: u64| {
+            let is_other_file = start == Position::default();
+            read_from != restated_at
+                && (is_other_file || clock::now() - restated_at > WINDOW.as_nanos() as u64)
+        };
+        match &mut self.named {
+            Some((named, read_from)) if !is_outdated(*read_from) => {
+                named.catch_up(&segment, &mut self.symbolizer)?
+            }
+            outdated => {
+                *outdated = None;
+                let named =
+                    Named::segment_from(start, &segment, &mut self.symbolizer, &mut |_| ())?;
+                *outdated = Some((named, restated_at));
             }
         }
         self.fill_board();
@@ -165,18 +186,15 @@ impl Viewer {
     }
 
     fn fill_board(&mut self) {
-        if let Some(named) = &mut self.named {
+        if let Some((named, _)) = &mut self.named {
             self.screen.board = named
                 .reader
                 .with_recording(|it| Board::new(it, self.screen.mode));
-            named
-                .reader
-                .forget_spans_before(self.screen.board.first_tick);
         }
     }
 
     fn save(&mut self) {
-        let so_far = self.session.peephole()().context("nothing has been recorded yet");
+        let so_far = self.session.capture_so_far()().context("nothing has been recorded yet");
         let saved = so_far.and_then(|segment| self.write_files(segment));
         self.screen.message = saved.unwrap_or_else(|error| format!("{error:#}"));
     }

@@ -10,8 +10,8 @@ use ratatui::text::Line;
 use ratatui::widgets::{Row, Table};
 
 use super::board::{Board, WINDOW};
-use crate::export::words::{counted, percent};
 use crate::model::text::printable;
+use crate::model::words::{counted, percent};
 use crate::profile::Mode;
 
 const KEYS: &str = "q quit   s sort   m mode   p pause   w write the profile so far";

@@ -6,7 +6,7 @@ use nix::sys::resource::{Resource, getrlimit};
 use perf_event_open_sys::bindings::{self as abi, perf_event_attr};
 
 use crate::arch;
-use crate::engine::refusal;
+use crate::engine::targets::refusal;
 use crate::model::Pid;
 use crate::sys::perf::{Event, Ring};
 use crate::sys::proc::{self, Task};

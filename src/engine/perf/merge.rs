@@ -7,12 +7,12 @@ const HEADER: usize = 8;
 
 /// Holds records back until no ring can still yield an earlier one.
 pub struct Merger<T> {
-    heap: BinaryHeap<Reverse<Entry<T>>>,
+    heap: BinaryHeap<Reverse<Timed<T>>>,
     pushed: u64,
 }
 
 /// Ordered by time, then by arrival.
-struct Entry<T>((u64, u64), T);
+struct Timed<T>((u64, u64), T);
 
 impl<T> Merger<T> {
     pub fn new() -> Self {
@@ -24,7 +24,7 @@ impl<T> Merger<T> {
 
     pub fn push(&mut self, time: u64, record: T) {
         self.pushed += 1;
-        self.heap.push(Reverse(Entry((time, self.pushed), record)));
+        self.heap.push(Reverse(Timed((time, self.pushed), record)));
     }
 
     /// The earliest record, if it is no later than `watermark`.
@@ -33,21 +33,21 @@ impl<T> Merger<T> {
     }
 }
 
-impl<T> PartialEq for Entry<T> {
+impl<T> PartialEq for Timed<T> {
     fn eq(&self, other: &Self) -> bool {
         self.0 == other.0
     }
 }
 
-impl<T> Eq for Entry<T> {}
+impl<T> Eq for Timed<T> {}
 
-impl<T> PartialOrd for Entry<T> {
+impl<T> PartialOrd for Timed<T> {
     fn partial_cmp(&self, other: &Self) -> Option<std::cmp::Ordering> {
         Some(self.cmp(other))
     }
 }
 
-impl<T> Ord for Entry<T> {
+impl<T> Ord for Timed<T> {
     fn cmp(&self, other: &Self) -> std::cmp::Ordering {
         self.0.cmp(&other.0)
     }

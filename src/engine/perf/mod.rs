@@ -4,7 +4,7 @@ mod events;
 mod follow;
 mod merge;
 mod records;
-mod supply;
+mod sample_queue;
 
 use std::os::fd::{AsFd, BorrowedFd};
 
@@ -18,11 +18,12 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use self::events::Rings;
 use self::merge::Merger;
 use self::records::Record;
-use self::supply::{Supply, Token};
-use super::job::{Due, Job};
-use super::{Backend, Settings};
+use self::sample_queue::{CpuSample, SampleQueue};
+use super::backend::{Abilities, Backend};
+use super::settings::Settings;
+use super::targets::{Job, SampleRequest};
 use crate::model::Pid;
-use crate::model::record::{RingCosts, StackEnd};
+use crate::model::record::{Engine, RingCosts, StackEnd};
 use crate::sys::clock::{self, MICROSECOND, MILLISECOND};
 use crate::sys::perf::Event;
 use crate::sys::proc::{self, Task};
@@ -33,6 +34,9 @@ use crate::sys::wait::{self, Report};
 const WRITE_DELAY: u64 = 50 * MICROSECOND;
 /// For this long after a loss, run time without samples is put down to it.
 const AFTER_LOSS: u64 = 200 * MILLISECOND;
+/// Losses come in bursts, and a search reads all of `/proc`.
+const SEARCH_DELAY: u64 = 100 * MILLISECOND;
+const CLOSING_INTERVAL: u64 = 200 * MILLISECOND;
 const MOST_ROUNDS: usize = 10;
 
 const TOO_MANY_THREADS: &str = "{} has more threads than perf events can be opened for, so some \
@@ -40,13 +44,18 @@ const TOO_MANY_THREADS: &str = "{} has more threads than perf events can be open
 
 pub struct Perf {
     rings: Rings,
-    /// They must stay open, even when their threads are gone: the children's hang on them.
-    events: Vec<Event>,
+    /// By the thread that they were opened on.
+    events: FxHashMap<Pid, Vec<Event>>,
+    /// Those of threads that have ended. The events of all that a thread started hang on its own.
+    orphans: Vec<Event>,
+    next_closing_at: u64,
     merger: Merger<(u32, Record)>,
-    supplies: FxHashMap<Pid, Supply>,
+    queues: FxHashMap<Pid, SampleQueue>,
     ready: Epoll,
     child_signals: SignalFd,
     lost_at: Option<u64>,
+    /// When to look for threads and processes whose births may have been lost.
+    search_at: Option<u64>,
 }
 
 /// Tries whether the engine works, for a process or a child of ours. Says if it sees the kernel.
@@ -68,12 +77,15 @@ impl Perf {
         }
         Ok(Self {
             rings,
-            events: Vec::new(),
+            events: FxHashMap::default(),
+            orphans: Vec::new(),
+            next_closing_at: 0,
             merger: Merger::new(),
-            supplies: FxHashMap::default(),
+            queues: FxHashMap::default(),
             ready,
             child_signals,
             lost_at: None,
+            search_at: None,
         })
     }
 
@@ -86,7 +98,12 @@ impl Perf {
             let costs = &mut job.costs.rings[place];
             (costs.cpu, costs.size_bytes) = (*cpu, ring.size() as u64);
             ring.drain(|first, second| {
-                costs.peak_bytes = costs.peak_bytes.max((first.len() + second.len()) as u64);
+                let filled = (first.len() + second.len()) as u64;
+                costs.peak_bytes = costs.peak_bytes.max(filled);
+                // The kernel tells of a loss only with its next record, which may never come.
+                if filled > costs.size_bytes / 4 * 3 {
+                    self.search_at.get_or_insert(clock::now() + SEARCH_DELAY);
+                }
                 merge::split(first, second, |bytes| {
                     if let Some((time, record)) = records::parse(bytes) {
                         self.merger.push(time, (place as u32, record));
@@ -99,25 +116,35 @@ impl Perf {
         }
     }
 
-    fn pay(&mut self, job: &mut Job, tid: Pid, token: Token) {
-        let Some(process) = job
-            .pids
-            .get(&tid)
-            .and_then(|pid| job.processes.get_mut(pid))
-        else {
-            return;
-        };
-        if let Some(thread) = process.threads.get_mut(&tid)
-            && let Some(due) = thread.due.take()
-        {
-            (job.copier).update_maps(&mut process.memory, thread.task, &job.channel);
-            let (wait, stack) = token.into_snapshot();
-            job.snapshot(tid, due.since, wait, stack);
+    fn answer(&mut self, job: &mut Job, tid: Pid, sample: CpuSample) {
+        if let Some((task, request)) = job.task(tid).zip(job.take_request(tid)) {
+            job.update_maps(task);
+            let (wait, stack) = sample.into_snapshot();
+            job.snapshot(tid, request.since, wait, stack);
+        }
+    }
+
+    /// Closes the events that have nobody left to follow.
+    fn close_orphans(&mut self, now: u64) {
+        if !self.orphans.is_empty() && now >= self.next_closing_at {
+            self.next_closing_at = now + CLOSING_INTERVAL;
+            self.orphans.retain(|event| !event.is_finished());
         }
     }
 }
 
 impl Backend for Perf {
+    fn abilities(&self) -> Abilities {
+        Abilities {
+            engine: Engine::Perf,
+            reports_mappings: true,
+            reports_every_exit: false,
+            samples_on_demand: false,
+            distorts_run_times: false,
+            occupies_ptrace: false,
+        }
+    }
+
     fn descriptor(&self) -> BorrowedFd<'_> {
         self.ready.0.as_fd()
     }
@@ -128,15 +155,16 @@ impl Backend for Perf {
 
     fn await_exec(&mut self, pid: Pid) -> Result<()> {
         let events = self.rings.follow(pid, true);
-        self.events = events.map_err(|errno| events::explain_for(Task::leader(pid), errno))?;
+        let events = events.map_err(|errno| events::explain_for(Task::leader(pid), errno))?;
+        self.events.insert(pid, events);
         Ok(())
     }
 
     fn attach(&mut self, job: &mut Job, pid: Pid) -> Result<()> {
-        let (stat, mut seen) = (Task::leader(pid).stat_once()?, FxHashSet::default());
+        let (stat, mut seen) = (Task::leader(pid).stat()?, FxHashSet::default());
         for _ in 0..MOST_ROUNDS {
             let mut tids = proc::threads(pid);
-            tids.retain(|&tid| !job.pids.contains_key(&tid) && seen.insert(tid));
+            tids.retain(|&tid| job.task(tid).is_none() && seen.insert(tid));
             if tids.is_empty() {
                 break;
             }
@@ -147,7 +175,7 @@ impl Backend for Perf {
                 {
                     return Err(events::explain_for(task, *errno));
                 }
-                if !job.processes.contains_key(&pid) {
+                if !job.has_process(pid) {
                     job.found_process(pid, &stat);
                 }
                 if matches!(events, Err(Errno::EMFILE)) {
@@ -155,8 +183,9 @@ impl Backend for Perf {
                 }
                 job.start_thread(task, None);
                 if let Ok(events) = events {
-                    self.events.extend(events);
-                    self.supplies.insert(task.tid, Supply::default());
+                    self.orphans
+                        .extend(self.events.insert(task.tid, events).into_iter().flatten());
+                    self.queues.insert(task.tid, SampleQueue::default());
                 }
             }
             self.pump(job);
@@ -166,51 +195,57 @@ impl Backend for Perf {
 
     fn pump(&mut self, job: &mut Job) {
         let _ = self.ready.wait(&mut [EpollEvent::empty(); 64], 0u8);
-        self.read_rings(job, clock::now() - WRITE_DELAY);
+        let now = clock::now();
+        self.close_orphans(now);
+        self.read_rings(job, now - WRITE_DELAY);
+        if self.search_at.take_if(|at| now >= *at).is_some() {
+            self.find_unannounced(job);
+        }
         if let Ok(Some(_)) = self.child_signals.read_signal() {
             job.has_command_ended = job.command.and_then(wait::peek) == Some(Report::Ended);
         }
     }
 
-    fn sample_running(&mut self, job: &mut Job, tid: Pid, due: Due) {
+    fn sample_running(&mut self, job: &mut Job, tid: Pid, request: SampleRequest) {
+        let run_ns = job.account(tid).map_or(0, |it| it.count().run_ns);
         let Some(thread) = job.thread(tid) else {
             return;
         };
         let has_lost = self
             .lost_at
-            .is_some_and(|at| due.asked_at < at + AFTER_LOSS);
+            .is_some_and(|at| request.asked_at < at + AFTER_LOSS);
         let filler = match (has_lost, self.rings.sees_kernel) {
-            (true, _) => Some(Token::Missing(StackEnd::Dropped)),
-            (_, false) => Some(Token::InKernel),
+            (true, _) => Some(CpuSample::Missing(StackEnd::Dropped)),
+            (_, false) => Some(CpuSample::InKernel),
             _ => None,
         };
-        let token = match self.supplies.get_mut(&tid) {
-            Some(supply) => {
-                supply.reconcile(thread.count.run_ns, self.rings.period_ns, filler);
-                supply.fresh()
+        let sample = match self.queues.get_mut(&tid) {
+            Some(queue) => {
+                queue.reconcile(run_ns, self.rings.period_ns, filler);
+                queue.fresh()
             }
-            None => Some(Token::Missing(StackEnd::NotSampled)),
+            None => Some(CpuSample::Missing(StackEnd::NotSampled)),
         };
         // Without a fresh sample, a thread that was running goes on as it was, and one that has
         // only begun to waits for its next.
-        if token.is_some() || !thread.is_running() {
-            thread.due.get_or_insert(due);
+        if sample.is_some() || !thread.snapshots.is_running() {
+            thread.snapshots.request.get_or_insert(request);
         }
-        if let Some(token) = token {
-            self.pay(job, tid, token);
+        if let Some(sample) = sample {
+            self.answer(job, tid, sample);
         }
     }
 
     fn settle(&mut self, job: &mut Job, tid: Pid) {
-        if job.thread(tid).is_some_and(|thread| thread.due.is_some()) {
-            let token = self.supplies.entry(tid).or_default().any();
-            self.pay(job, tid, token);
+        if job.request(tid).is_some() {
+            let sample = self.queues.entry(tid).or_default().any();
+            self.answer(job, tid, sample);
         }
     }
 
     fn finish(&mut self, job: &mut Job) {
         self.read_rings(job, u64::MAX);
-        for tid in job.pids.keys().copied().collect::<Vec<_>>() {
+        for tid in job.tids() {
             self.settle(job, tid);
         }
     }

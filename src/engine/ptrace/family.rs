@@ -2,8 +2,7 @@
 
 use std::os::unix::fs::MetadataExt;
 
-use crate::engine::copy::ROOT_FRAME;
-use crate::engine::job::Job;
+use crate::engine::targets::Job;
 use crate::model::Pid;
 use crate::model::observation::Origin;
 use crate::sys::proc::{Status, Task};
@@ -22,21 +21,21 @@ pub fn adopt(job: &mut Job, tid: Pid, sp: Option<u64>) {
         pid: pid.unwrap_or(tid),
         tid,
     };
-    let Ok(stat) = task.stat_once() else {
+    let Ok(stat) = task.stat() else {
         return;
     };
     if task.pid == tid {
         job.start_process(tid, stat.parent, stat.name.clone(), Origin::Fork);
     }
     job.start_thread(task, Some(stat.name));
-    if let Some(thread) = job.thread(tid).filter(|_| task.pid != tid) {
-        thread.top = sp.map(|sp| sp.saturating_add(ROOT_FRAME));
+    if let Some((thread, sp)) = job.thread(tid).filter(|_| task.pid != tid).zip(sp) {
+        thread.stack.note_first_sp(sp);
     }
 }
 
 pub fn note_exec(job: &mut Job, pid: Pid) {
     let task = Task::leader(pid);
-    let stat = task.stat_once();
+    let stat = task.stat();
     let (parent, name) = stat.map(|s| (s.parent, s.name)).unwrap_or_default();
     job.start_process(pid, parent, name.clone(), Origin::Exec);
     job.start_thread(task, Some(name));

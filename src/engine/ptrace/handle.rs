@@ -3,32 +3,16 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::event::Event;
-use super::lifecycle::{Edit, Facts};
+use super::requests::Taken;
 use super::stop::Stop;
-use super::transfers::Transfer;
+use super::tracee::{Occasion, Tracee};
 use super::{Tracer, family, init};
-use crate::arch::{CALL_INSTRUCTION, SP};
-use crate::engine::copy::LARGEST_PLAIN_COPY;
-use crate::engine::job::{Due, Job};
-use crate::engine::{Backend, targets};
+use crate::engine::targets::Job;
 use crate::model::Pid;
-use crate::model::observation::{Stack, StackCopy, Wait};
-use crate::model::record::{DisturbanceKind, State};
-use crate::model::registers::Registers;
 use crate::sys::clock;
-use crate::sys::proc::{Entry, Task};
+use crate::sys::proc::Task;
 use crate::sys::ptrace::{self, Release};
 use crate::sys::wait::{self, Report};
-
-/// A stack that has been copied but not sent.
-pub struct Taken {
-    task: Task,
-    due: Due,
-    wait: Wait,
-    copy: StackCopy,
-    /// When the thread stopped, as far as is known.
-    stopped_at: u64,
-}
 
 impl Tracer {
     pub(super) fn handle(&mut self, job: &mut Job, tid: Pid, report: Report) {
@@ -37,33 +21,43 @@ impl Tracer {
             Report::Ended if self.zombies.contains_key(&tid) => {}
             Report::Ended => {
                 self.event_at = clock::now();
-                self.settle(job, tid);
+                self.abandon_recheck(job, tid);
                 self.forget(tid);
                 job.end_thread(tid);
                 if job.command == Some(tid) {
                     // Its status is for the thread that started it.
                     job.has_command_ended = true;
-                } else if job.processes.contains_key(&tid) {
+                } else if job.has_process(tid) {
                     self.reap_process(job, tid);
                 } else {
                     wait::reap(tid);
                 }
                 job.end_process(tid);
-                self.vigil.expect_more();
+                self.busy_poll.expect_more();
             }
         }
     }
 
-    fn forget(&mut self, tid: Pid) {
+    fn forget(&mut self, tid: Pid) -> Option<Tracee> {
         self.awaited.remove(&tid);
         self.blocking_sockets.forget(tid);
-        let deadline = (self.tracees.remove(&tid)).and_then(|tracee| tracee.state.deadline());
-        self.deadlines.remove(&(deadline.unwrap_or(0), tid));
+        let tracee = self.tracees.remove(&tid)?;
+        (self.deadlines).remove(&(tracee.state.deadline().unwrap_or(0), tid));
+        Some(tracee)
+    }
+
+    /// The thread has taken over the leader's id, and the leader is gone without a word.
+    fn note_exec(&mut self, tid: Pid) {
+        wait::acknowledge_exec(tid);
+        let former = self.forget(ptrace::event_tid(tid).unwrap_or(tid));
+        self.forget(tid);
+        let history = former.map(|former| former.safety.history.after_exec());
+        self.tracees.entry(tid).or_default().safety.history = history.unwrap_or_default();
     }
 
     fn on_stop(&mut self, job: &mut Job, tid: Pid, mut event: Event) {
-        let pid = job.pids.get(&tid).copied().unwrap_or(tid);
-        let mut stop = Stop::new(Task { pid, tid });
+        let mut stop = Stop::new(job.task(tid).unwrap_or(Task::leader(tid)));
+        let pid = stop.task.pid;
         if init::is_crashing(&mut stop, event) {
             let _ = ptrace::release(tid, Release::Detach);
             self.forget(tid);
@@ -74,18 +68,8 @@ impl Tracer {
             event = Event::Trap;
         }
         let is_new = !self.tracees.contains_key(&tid) && event != Event::Exec;
-        let mut inherited = None;
         if event == Event::Exec {
-            wait::acknowledge_exec(tid);
-            // The thread has taken over the leader's id, and the leader is gone without a word.
-            let former = ptrace::event_tid(tid).unwrap_or(tid);
-            let clearance = self
-                .tracees
-                .get_mut(&former)
-                .map(|it| it.clearance.after_exec());
-            self.forget(former);
-            self.forget(tid);
-            inherited = clearance;
+            self.note_exec(tid);
         }
         if event == Event::Fork
             && let Ok(child) = ptrace::event_tid(tid)
@@ -95,64 +79,27 @@ impl Tracer {
         let is_unwanted = is_new && !self.with_children && ptrace::is_leader(tid);
         if is_unwanted || event == Event::Exec && stop.is_foreign() {
             let _ = ptrace::release(tid, Release::Detach);
+            self.forget(tid);
             if !is_unwanted {
                 family::note_exec(job, tid);
-                targets::mark_foreign(job, tid);
+                job.mark_foreign(tid);
             }
             return;
         }
 
-        let is_due = event != Event::Exec && job.thread(tid).is_some_and(|t| t.due.is_some());
-        let registers = is_due.then(|| stop.registers()).flatten();
-        let taken = registers.and_then(|at| copy_stack(job, tid, at.for_unwinding()));
+        let is_owed = event != Event::Exec && job.request(tid).is_some();
+        let registers = is_owed.then(|| stop.registers()).flatten();
+        let taken = registers.and_then(|at| Taken::copy(job, tid, at.for_unwinding()));
+        let occasion = match &taken {
+            _ if is_new || event == Event::Exec => Occasion::Birth,
+            Some(taken) if taken.wait.state.is_running() => Occasion::Sample,
+            _ => Occasion::Other,
+        };
         let tracee = self.tracees.entry(tid).or_default();
-        if let Some(clearance) = inherited {
-            tracee.clearance = clearance;
-        }
-        let (deadline_before, now) = (tracee.state.deadline(), clock::now());
-        tracee.clearance.note_stop();
-        tracee.inquiry = None;
-        if is_new || event == Event::Exec {
-            tracee.guard.at_birth(&mut self.allowances, now);
-        } else if taken.as_ref().is_some_and(Taken::is_running) {
-            tracee.guard.at_sample(now);
-        }
-        let entering = (event == Event::Call && !tracee.state.is_inside_call())
-            .then(|| stop.call())
-            .flatten();
-        if let Some((call, true)) = entering.filter(|_| tracee.guard.is_on() && !self.guards_all) {
-            if Transfer::of(stop.task, call).is_large() {
-                tracee.clearance.note_large(now);
-            }
-            let makes_transfers = tracee.clearance.makes_transfers(now);
-            (tracee.guard).at_call(makes_transfers, &mut self.allowances, now);
-        } else if tracee.clearance.makes_transfers(now) {
-            tracee.guard.for_transfers(&self.allowances, now);
-        }
-        tracee.state.guards = self.guards_all || tracee.guard.is_on();
-        let mut actions = tracee.state.on(event, &mut stop);
-        if let Some(Edit::Repeat(_, wasted_ns)) = actions.edit {
-            tracee.guard.at_repeat(wasted_ns);
-        }
-        if let Some((DisturbanceKind::CutByStop | DisturbanceKind::Failed, _)) = actions.disturbance
-        {
-            tracee.clearance.note_cut();
-            tracee.guard.for_transfers(&self.allowances, now);
-            if let (true, Release::Continue(signal)) = (tracee.guard.is_on(), actions.release) {
-                (tracee.state.guards, actions.release) = (true, Release::ToCall(signal));
-            }
-        }
-        if tracee.state.guards {
-            self.awaited.insert(tid);
-        }
-        let is_entry = event == Event::Call && tracee.state.is_inside_call();
-        if is_entry || !tracee.state.is_inside_call() {
-            let registers = is_entry.then(|| stop.registers()).flatten();
-            tracee.at_entry = registers.map(|registers| Box::new(registers.for_unwinding()));
-        }
-        let deadline = tracee.state.deadline();
-        tracee.lookout.sp = stop.sp().or(tracee.lookout.sp);
-        let is_guarded = tracee.state.guards;
+        let deadline_before = tracee.state.deadline();
+        let allowances = (!self.guards_all).then_some(&mut self.allowances);
+        let actions = tracee.on_stop(&mut stop, event, occasion, allowances);
+        let (deadline, is_guarded) = (tracee.state.deadline(), tracee.state.guards);
         // The thread may take this CPU as soon as it is released.
         let released_at = clock::now();
         stop.carry_out(actions);
@@ -162,6 +109,7 @@ impl Tracer {
             Event::Call => is_guarded,
             _ => false,
         };
+        self.awaited.extend(is_guarded.then_some(tid));
         if is_new || !is_awaited {
             self.event_at = released_at;
         }
@@ -186,80 +134,10 @@ impl Tracer {
             Event::Clone | Event::Fork | Event::Signal(libc::SIGCHLD)
         );
         if is_new || is_birth_or_death || event == Event::Call && is_guarded {
-            self.vigil.expect_more();
+            self.busy_poll.expect_more();
         }
         if job.command == Some(pid) {
             tell_of_command(job, event);
-        }
-    }
-}
-
-/// Pays what is due, from a thread that can't change its stack for now.
-pub fn copy_stack(job: &mut Job, tid: Pid, registers: Registers) -> Option<Taken> {
-    let process = job.processes.get_mut(job.pids.get(&tid)?)?;
-    let thread = process.threads.get_mut(&tid)?;
-    let mut due = thread.due.take()?;
-    let mut stopped_at = due.asked_at;
-    if !thread.is_busy {
-        // It may have waited long for a CPU to stop on, and may wait as long to go on.
-        let (before, noticed_at) = (thread.count, clock::now());
-        process.census.recount(thread);
-        let spent = (thread.count.runnable_ns()).saturating_sub(before.runnable_ns());
-        stopped_at = noticed_at.min(stopped_at + spent);
-        thread.rests_at =
-            (due.blocked.is_none() && !job.settings.suspend_always).then_some(thread.count);
-    }
-    if process.memory.is_unloading_code() {
-        process.memory.is_stale = true;
-        (job.copier).update_maps(&mut process.memory, thread.task, &job.channel);
-    }
-    let (memory, copier) = (&process.memory, &mut job.copier);
-    let (copy, wait) = match due.blocked.take() {
-        Some((entry, wait)) if is_still_at(&entry, &registers) => {
-            thread.was_woken = true;
-            (
-                copier.copy_and_learn(memory, thread, registers, entry),
-                wait,
-            )
-        }
-        _ => {
-            let copy = copier.copy_quickly(memory, thread, registers);
-            (copy, Wait::plain(State::Running))
-        }
-    };
-    Some(Taken {
-        task: thread.task,
-        due,
-        wait,
-        copy,
-        stopped_at,
-    })
-}
-
-/// A call that will be restarted may have its pc set back already.
-fn is_still_at(entry: &Entry, registers: &Registers) -> bool {
-    let behind = entry.pc.wrapping_sub(registers.pc);
-    registers.get(SP) == Some(entry.sp) && behind <= CALL_INSTRUCTION.len() as u64
-}
-
-impl Taken {
-    fn is_running(&self) -> bool {
-        self.wait.state == State::Running
-    }
-
-    pub fn send(self, job: &mut Job) {
-        if let Some(process) = job.processes.get_mut(&self.task.pid)
-            && !process.memory.has_code_at(self.copy.registers.pc)
-        {
-            process.memory.is_stale = true;
-            (job.copier).update_maps(&mut process.memory, self.task, &job.channel);
-        }
-        // A blind copy waits for a table, which the recorder loads when it sees the copy.
-        let is_blind = self.copy.is_unchecked && self.copy.size() as u64 > LARGEST_PLAIN_COPY;
-        let stack = Stack::Copied(Box::new(self.copy));
-        job.snapshot(self.task.tid, self.due.since, self.wait, stack);
-        if is_blind {
-            job.channel.hurry();
         }
     }
 }

@@ -1,22 +1,24 @@
 //! The backend that stops running threads with ptrace.
 
-mod clearance;
+mod busy_poll;
 mod event;
 mod family;
 mod guard;
 mod handle;
 mod init;
-mod inquiry;
 mod lifecycle;
 #[cfg(test)]
 mod lifecycle_tests;
 mod look;
 mod reap;
+mod requests;
 mod seize;
 mod stop;
+mod stop_safety;
 mod timeouts;
+mod tracee;
+mod transfer_evidence;
 mod transfers;
-mod vigil;
 
 use std::collections::BTreeSet;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -26,27 +28,22 @@ use nix::sys::signal::Signal;
 use nix::sys::signalfd::SignalFd;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use self::clearance::Clearance;
-use self::guard::{Allowances, Guard};
-use self::inquiry::{Inquiry, SeenWrite};
-use self::lifecycle::{Limit, State};
-use self::look::{BlockingSockets, Lookout};
+use self::busy_poll::BusyPoll;
+use self::guard::Allowances;
+use self::look::BlockingSockets;
 use self::reap::Zombie;
-use self::transfers::{Risk, Transfer};
-use self::vigil::Vigil;
-use super::calls::{self, Effect, Subject};
-use super::job::{Due, Job};
-use super::{Backend, Settings, refusal};
+use self::tracee::Tracee;
+use super::backend::{Abilities, Backend};
+use super::settings::Settings;
+use super::targets::{Job, SampleRequest, refusal};
 use crate::model::Pid;
-use crate::model::observation::{Stack, Wait};
-use crate::model::record::{self, StackEnd};
+use crate::model::observation::Stack;
+use crate::model::record::{Engine, StackEnd, State};
 use crate::model::registers::Registers;
 use crate::sys::clock::{self, MICROSECOND, MILLISECOND};
-use crate::sys::proc::{Entry, Task};
+use crate::sys::proc::{KernelEntry, Task};
 use crate::sys::{ptrace, signals, wait};
 
-/// A thread on another CPU stops sooner than this one could go to sleep and wake again.
-const SPIN: u64 = 80 * MICROSECOND;
 /// After this, a thread's sample says that it did not stop.
 const PATIENCE: u64 = 100 * MILLISECOND;
 /// At the end, an interrupt that is still on its way is waited for this long.
@@ -66,7 +63,7 @@ pub struct Tracer {
     child_signals: SignalFd,
     /// When restarted calls are due to time out.
     deadlines: BTreeSet<(u64, Pid)>,
-    /// When threads under an inquiry are to be looked at again.
+    /// When threads under a recheck are to be looked at again.
     looks: BTreeSet<(u64, Pid)>,
     blocking_sockets: BlockingSockets,
     zombies: FxHashMap<Pid, Zombie>,
@@ -77,22 +74,10 @@ pub struct Tracer {
     awaited: FxHashSet<Pid>,
     /// When there was last a report that was not awaited.
     event_at: u64,
-    vigil: Vigil,
+    busy_poll: BusyPoll,
     allowances: Allowances,
     with_children: bool,
     guards_all: bool,
-}
-
-#[derive(Default)]
-struct Tracee {
-    state: State,
-    /// The registers at its entry into the call that it is in.
-    at_entry: Option<Box<Registers>>,
-    guard: Guard,
-    clearance: Clearance,
-    inquiry: Option<Box<Inquiry>>,
-    lookout: Lookout,
-    write: Option<SeenWrite>,
 }
 
 impl Tracer {
@@ -108,7 +93,7 @@ impl Tracer {
             scan_at: u64::MAX,
             awaited: FxHashSet::default(),
             event_at: 0,
-            vigil: Vigil::new(),
+            busy_poll: BusyPoll::new(),
             allowances: Allowances::new(settings.period_ns),
             with_children: settings.with_children,
             guards_all: settings.guard_calls,
@@ -117,7 +102,7 @@ impl Tracer {
 
     /// Handles the thread's report, if it has one.
     fn poll(&mut self, job: &mut Job, tid: Pid) -> bool {
-        let report = wait::peek(tid);
+        let report = wait::peek_tracee(tid);
         report
             .inspect(|&report| self.handle(job, tid, report))
             .is_some()
@@ -174,56 +159,26 @@ impl Tracer {
         }
         self.scan_at = self.scan_at.min(now + gap.min(LONGEST_SCAN_GAP));
     }
-
-    fn request(&mut self, job: &mut Job, tid: Pid, due: Due) {
-        let (is_prompt, blocked_at) = (due.is_prompt, due.blocked.as_ref().map(|it| it.0));
-        let Some(thread) = job.thread(tid) else {
-            return;
-        };
-        let task = thread.task;
-        thread.due = Some(due);
-        if self.poll(job, tid) {
-            return;
-        }
-        // Its stack can't change before it leaves the call, and then it stops.
-        if let Some(registers) = self.registers_in_call(tid) {
-            if let Some(taken) = handle::copy_stack(job, tid, registers) {
-                taken.send(job);
-            }
-            return;
-        }
-        let Some(tracee) = self.tracees.get_mut(&tid) else {
-            return;
-        };
-        let is_safe = tracee.state.is_followed() || tracee.state.is_parked;
-        match blocked_at {
-            None if !is_safe => self.inquire(job, tid),
-            // It has woken since, and may be anywhere.
-            Some(at) if !is_safe && tracee.lookout.entry(task).is_none_or(|it| it.sp != at.sp) => {
-                job.thread(tid).into_iter().for_each(|it| it.due = None);
-            }
-            _ => self.interrupt_for_sample(job, tid, is_prompt),
-        }
-    }
-
-    fn interrupt_for_sample(&mut self, job: &mut Job, tid: Pid, is_prompt: bool) {
-        self.interrupt(tid);
-        let until = clock::now() + SPIN;
-        while is_prompt && !self.poll(job, tid) && clock::now() < until {}
-    }
-
-    fn is_inquiring(&self, tid: Pid) -> bool {
-        (self.tracees.get(&tid)).is_some_and(|tracee| tracee.inquiry.is_some())
-    }
 }
 
 impl Backend for Tracer {
+    fn abilities(&self) -> Abilities {
+        Abilities {
+            engine: Engine::Ptrace,
+            reports_mappings: false,
+            reports_every_exit: true,
+            samples_on_demand: true,
+            distorts_run_times: self.guards_all,
+            occupies_ptrace: true,
+        }
+    }
+
     fn descriptor(&self) -> BorrowedFd<'_> {
         self.child_signals.as_fd()
     }
 
     fn wake_at(&self) -> u64 {
-        if self.vigil.is_kept() {
+        if self.busy_poll.is_on() {
             return 0;
         }
         let timers = [&self.deadlines, &self.looks].map(|timers| timers.first().map(|it| it.0));
@@ -239,7 +194,7 @@ impl Backend for Tracer {
     }
 
     fn attach(&mut self, job: &mut Job, pid: Pid) -> Result<()> {
-        let stat = Task::leader(pid).stat_once()?;
+        let stat = Task::leader(pid).stat()?;
         let seized = seize::seize_process(pid, self.with_children)?;
         if !seized.is_empty() {
             job.found_process(pid, &stat);
@@ -267,8 +222,8 @@ impl Backend for Tracer {
         }
         while let Some(&(time, tid)) = self.looks.first().filter(|first| first.0 <= now) {
             self.looks.remove(&(time, tid));
-            if self.is_inquiring(tid) && !self.poll(job, tid) {
-                self.inquire(job, tid);
+            if self.is_rechecking(tid) && !self.poll(job, tid) {
+                self.stop_if_safe(job, tid);
             }
         }
         let due = self.zombies.iter().filter(|(_, it)| it.retry_at <= now);
@@ -277,61 +232,43 @@ impl Backend for Tracer {
         }
     }
 
-    fn sample_running(&mut self, job: &mut Job, tid: Pid, due: Due) {
-        let Some(thread) = job.thread(tid) else {
-            return;
+    fn sample_running(&mut self, job: &mut Job, tid: Pid, request: SampleRequest) {
+        match job.request(tid) {
+            None => self.ask(job, tid, request),
+            Some(earlier) => self.ask_again(job, tid, earlier),
         };
-        let Some(earlier) = &thread.due else {
-            return self.request(job, tid, due);
-        };
-        let (since, is_late) = (earlier.since, due.asked_at - earlier.asked_at > PATIENCE);
-        let is_covered = thread
-            .latest
-            .as_ref()
-            .is_some_and(|latest| latest.0 == since);
-        if !self.poll(job, tid) && is_late && !is_covered {
-            self.settle(job, tid);
-            if job.thread(tid).is_some_and(|thread| thread.due.is_some()) {
-                give_up(job, tid, since);
-            }
+    }
+
+    fn stop_blocked(&mut self, job: &mut Job, tid: Pid, request: SampleRequest) {
+        if self.may_stop_blocked(job, tid, request) == Some(true) {
+            self.ask(job, tid, request);
         }
     }
 
     fn settle(&mut self, job: &mut Job, tid: Pid) {
-        if self.is_inquiring(tid) {
-            self.close_inquiry(job, tid, Stack::Missing(StackEnd::MaybeInTransfer));
-        }
+        self.abandon_recheck(job, tid);
+        // Another thread of a program that embeds the sampler may have taken the signal.
+        self.poll(job, tid);
     }
 
     fn is_busy(&self) -> bool {
         !self.looks.is_empty()
     }
 
-    fn note_asleep(&mut self, task: Task, entry: &Entry, state: record::State, switches: u64) {
-        if let Some(tracee) = self.tracees.get_mut(&task.tid) {
-            tracee.note_asleep(task, entry, state, switches);
+    fn note_asleep(&mut self, job: &mut Job, tid: Pid, entry: &KernelEntry, state: State) {
+        let switches = job.account(tid).map_or(0, |it| it.count().switches);
+        if let Some((thread, tracee)) = job.thread(tid).zip(self.tracees.get_mut(&tid)) {
+            (tracee.safety).note_asleep(&mut thread.files, entry, state, switches);
         }
     }
 
-    fn confirm_asleep(&mut self, task: Task, has_run: bool) -> bool {
-        let tracee = self.tracees.get_mut(&task.tid);
-        tracee.map_or(!has_run, |tracee| tracee.confirm_asleep(task, has_run))
-    }
-
-    fn stop_blocked(&mut self, job: &mut Job, tid: Pid, due: Due) {
-        let Some((task, (entry, wait))) = job.thread(tid).map(|t| t.task).zip(due.blocked.as_ref())
-        else {
-            return;
+    fn confirm_asleep(&mut self, job: &mut Job, tid: Pid, has_run: bool) -> bool {
+        let Some((thread, tracee)) = job.thread(tid).zip(self.tracees.get_mut(&tid)) else {
+            return !has_run;
         };
-        let Some(tracee) = self.tracees.get_mut(&tid) else {
-            return;
-        };
-        let is_safe = wait.state == record::State::Blocked
-            && !tracee.clearance.makes_transfers(clock::now())
-            && survives_stop(task, entry);
-        if tracee.state.is_parked || is_safe {
-            self.request(job, tid, due);
-        }
+        // A thread whose call is followed can't leave it unseen.
+        let may_have_left = has_run && !tracee.state.is_inside_call();
+        (tracee.safety).confirm_asleep(&mut thread.files, may_have_left)
     }
 
     fn holds(&self, tid: Pid) -> bool {
@@ -339,7 +276,7 @@ impl Backend for Tracer {
     }
 
     fn registers_in_call(&self, tid: Pid) -> Option<Registers> {
-        self.tracees.get(&tid)?.at_entry.as_deref().copied()
+        self.tracees.get(&tid)?.registers_in_call()
     }
 
     /// An interrupt that lands once we are gone would leave its EINTR in place.
@@ -351,7 +288,7 @@ impl Backend for Tracer {
                 LAST_PATIENCE
             };
         for (_, tid) in std::mem::take(&mut self.looks) {
-            self.settle(job, tid);
+            self.abandon_recheck(job, tid);
         }
         self.poll_all(job);
         loop {
@@ -364,36 +301,17 @@ impl Backend for Tracer {
             self.pump(job);
             clock::sleep_until(clock::now() + MILLISECOND, [self.descriptor()]);
         }
-        for tid in job.pids.keys().copied().collect::<Vec<_>>() {
-            let due = job.thread(tid).and_then(|thread| thread.due.take());
-            if let Some(due) = due.filter(|due| due.blocked.is_none()) {
-                give_up(job, tid, due.since);
+        for tid in job.tids() {
+            if job.request(tid).is_some_and(|it| it.blocked.is_none()) {
+                self.answer_without_stop(job, tid, Stack::Missing(StackEnd::DidNotStop));
             }
+            job.take_request(tid);
         }
         self.pump(job);
     }
 }
 
-fn give_up(job: &mut Job, tid: Pid, since: crate::model::Tick) {
-    let running = Wait::plain(record::State::Running);
-    job.snapshot(tid, since, running, Stack::Missing(StackEnd::DidNotStop));
-}
-
 fn can_stop_soon(tid: Pid) -> bool {
-    let stat = Task::leader(tid).stat_once();
+    let stat = Task::leader(tid).stat();
     stat.is_ok_and(|stat| matches!(stat.state, b'R' | b't'))
-}
-
-/// Whether a thread that is asleep here would not notice a stop.
-fn survives_stop(task: Task, entry: &Entry) -> bool {
-    let Some(call) = entry.as_call() else {
-        return false;
-    };
-    let (traits, transfer) = (calls::traits(call.number), Transfer::of(task, call));
-    let resumes = match (traits.effect, traits.subject) {
-        (Effect::Resumes, _) | (_, Subject::PollSet | Subject::SelectSet) => true,
-        (Effect::Fails(..), _) => timeouts::limit(task, &call) != Limit::Unknown,
-        (Effect::MayFail(..) | Effect::Unknown, _) => false,
-    };
-    resumes && transfer.risk_asleep(true) == Risk::None && !transfer.is_gathering()
 }

@@ -5,11 +5,12 @@
 //! short. And if that thread is in one of our stops, another is woken in its place, and gets a
 //! bare EINTR if the first then takes the signal.
 
-use super::clearance::{Evidence, Finding, LOOK_GAP};
+use super::look::{self, QuickLook};
+use super::transfer_evidence::{Evidence, Finding, LOOK_GAP};
 use super::transfers::{Risk, Transfer};
-use super::{Tracer, look, stop};
+use super::{Tracer, requests, stop};
 use crate::engine::calls::{self, Effect};
-use crate::engine::job::Job;
+use crate::engine::targets::Job;
 use crate::model::Pid;
 use crate::sys::clock::{self, MILLISECOND, SECOND};
 use crate::sys::proc::Task;
@@ -30,8 +31,12 @@ pub struct Zombie {
 }
 
 enum Obstacle {
+    /// The program that embeds the sampler is the parent, and the status is for it to take.
+    OwnChild,
     Doubt,
-    Transfer { has_other_threads: bool },
+    Transfer {
+        has_other_threads: bool,
+    },
 }
 
 impl Tracer {
@@ -46,6 +51,10 @@ impl Tracer {
         });
         let patience = match self.obstacle(job, pid, &mut zombie) {
             None => 0,
+            Some(Obstacle::OwnChild) => {
+                zombie.retry_at = u64::MAX;
+                return drop(self.zombies.insert(pid, zombie));
+            }
             Some(Obstacle::Doubt) => PATIENCE_IN_DOUBT,
             Some(Obstacle::Transfer { has_other_threads }) if has_other_threads => {
                 PATIENCE_WITH_THREADS
@@ -63,26 +72,26 @@ impl Tracer {
 
     fn obstacle(&mut self, job: &mut Job, pid: Pid, zombie: &mut Zombie) -> Option<Obstacle> {
         let tid = self.forking_thread(job, pid)?;
+        if tid == Task::own().pid {
+            return Some(Obstacle::OwnChild);
+        }
         self.poll(job, tid);
-        let process = job.process_of(tid)?;
-        let (task, has_other_threads) =
-            (process.threads.get(&tid)?.task, process.threads.len() > 1);
-        let parent = self
-            .tracees
-            .get_mut(&tid)
-            .filter(|it| !it.state.is_parked)?;
+        let has_other_threads = job.process_of(tid)?.threads.len() > 1;
+        let files = &mut job.thread(tid)?.files;
+        let task = files.task;
+        let parent = (self.tracees.get_mut(&tid)).filter(|it| !it.state.is_parked)?;
         if parent.state.is_interrupted {
             return Some(Obstacle::Doubt);
         }
-        let entry = parent.lookout.entry(task);
+        let entry = files.entry().ok().flatten();
         let effect = (entry.and_then(|entry| entry.call)).map(|call| calls::traits(call.0).effect);
         let risk = entry.map(|entry| look::risk_at(task, &entry, true));
         if (effect, risk) == (Some(Effect::Resumes), Some(Risk::None)) {
             // Unless what looks like a sleep is a stop that has come since.
             return wait::peek(tid).map(|_| Obstacle::Doubt);
         }
-        let glance = parent.lookout.glance(task)?;
-        let status = &glance.status;
+        let quick = QuickLook::take(files, parent.safety.sp)?;
+        let status = &quick.status;
         let bit = libc::SIGCHLD as u32 - 1;
         let wakes_nobody = status.has_bit("SigIgn", bit);
         if wakes_nobody || status.has_bit("SigBlk", bit) || !stop::is_ignored(status, libc::SIGCHLD)
@@ -92,7 +101,7 @@ impl Tracer {
         let followed = parent.state.call().map(|call| Transfer::of(task, call));
         let is_in_transfer = match risk.or(followed.map(|call| call.risk_asleep(true))) {
             Some(risk) => risk != Risk::None,
-            None => parent.is_in_same_write(task),
+            None => parent.safety.is_in_same_write(files),
         };
         if is_in_transfer {
             return Some(Obstacle::Transfer { has_other_threads });
@@ -100,7 +109,7 @@ impl Tracer {
         if entry.is_none() {
             let is_known = parent.state.guards && !has_other_threads;
             let has_socket = self.blocking_sockets.has_any(task);
-            let finding = (zombie.evidence).add(parent.lookout.look(task, &glance), has_socket);
+            let finding = (zombie.evidence).add(quick.complete(files), has_socket);
             return (!is_known && finding != Finding::IsOutside).then_some(Obstacle::Doubt);
         }
         // Any thread may take the signal. Only a call that is followed stops all the same.
@@ -108,7 +117,7 @@ impl Tracer {
         if is_exposed
             && matches!(effect, Some(Effect::Fails(..)))
             && !zombie.has_interrupted_parent
-            && entry.is_some_and(|entry| super::survives_stop(task, &entry))
+            && entry.is_some_and(|entry| requests::survives_stop(task, &entry))
         {
             zombie.has_interrupted_parent = true;
             self.interrupt(tid);
@@ -123,9 +132,12 @@ impl Tracer {
             tid.filter(|tid| tracer.tracees.contains_key(tid))
         };
         known(self).or_else(|| {
-            let parent = Task::leader(child).stat_once().ok()?.parent;
+            let parent = Task::leader(child).stat().ok()?.parent;
             // A child can end before its fork has been reported.
-            let threads = job.processes.get(&parent)?.threads.keys();
+            let threads = job
+                .process(parent)
+                .into_iter()
+                .flat_map(|it| it.threads.keys());
             for tid in threads.copied().collect::<Vec<_>>() {
                 self.poll(job, tid);
             }

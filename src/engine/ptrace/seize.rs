@@ -8,7 +8,7 @@ use anyhow::Result;
 use nix::errno::Errno;
 use rustc_hash::FxHashSet;
 
-use crate::engine::refusal;
+use crate::engine::targets::refusal;
 use crate::model::Pid;
 use crate::sys::proc::{self, Task};
 use crate::sys::ptrace;

@@ -7,7 +7,7 @@ use crate::arch::{self, CALL_INSTRUCTION, Call, UserRegisters};
 use crate::engine::calls;
 use crate::model::Pid;
 use crate::sys::memory::Remote;
-use crate::sys::proc::{Status, Task, TaskFile};
+use crate::sys::proc::{Status, Task, TaskFiles};
 use crate::sys::{clock, ptrace};
 
 pub struct Stop {
@@ -90,7 +90,7 @@ impl Stop {
             return None;
         }
         ptrace::write_call_number(self.tid(), call.number as i32).ok()?;
-        let entry = self.task.entry(&mut TaskFile::default());
+        let entry = TaskFiles::new(self.task).entry();
         ptrace::write_call_number(self.tid(), -1).ok()?;
         call.arguments[0] = entry.ok()??.call?.1[0];
         Some(call)

@@ -5,6 +5,7 @@ use nix::errno::Errno;
 use super::lifecycle::Limit;
 use crate::arch::Call;
 use crate::engine::calls::{self, Effect, Timeout};
+use crate::model::resource::OpenFile;
 use crate::sys::clock::{MILLISECOND, SECOND};
 use crate::sys::memory::Remote;
 use crate::sys::proc::Task;
@@ -52,7 +53,10 @@ pub fn limit(task: Task, call: &Call) -> Limit {
 
 fn socket_limit(task: Task, fd: i32, timeout: Timeout, result: i64) -> Limit {
     // Closing a borrowed file of another kind could flush it.
-    if (task.descriptor(fd)).is_some_and(|name| !name.starts_with("socket:")) {
+    if !matches!(
+        task.descriptor(fd).name(),
+        OpenFile::Socket(_) | OpenFile::Unknown(_)
+    ) {
         return Limit::Forever;
     }
     let Ok(socket) = Socket::borrow(task, fd) else {

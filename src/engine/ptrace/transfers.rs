@@ -2,6 +2,7 @@
 
 use crate::arch::Call;
 use crate::engine::calls::{self, Cut, Length};
+use crate::model::resource::OpenFile;
 use crate::sys::descriptor::{Descriptor, FileKind};
 use crate::sys::memory::Remote;
 use crate::sys::proc::Task;
@@ -74,13 +75,15 @@ impl Transfer {
     /// Whether a read that is asleep may hold some bytes while it waits for more. A terminal's may
     /// also have a timer, which a stop would start afresh.
     pub fn is_gathering(&self) -> bool {
-        let fd = self.descriptor().number;
         let is_read = matches!(self.cut, Cut::Read(_) | Cut::Receive(..));
-        let name = is_read.then(|| self.task.descriptor(fd)).flatten();
-        let name = name.unwrap_or_default();
-        TERMINALS.iter().any(|start| name.starts_with(start))
-            || name.starts_with("socket:")
-                && Socket::borrow(self.task, fd).and_then(|it| it.low_water_mark()) != Ok(1)
+        match is_read.then(|| self.descriptor().name()) {
+            Some(OpenFile::Path(path)) => TERMINALS.iter().any(|start| path.starts_with(start)),
+            Some(OpenFile::Socket(_)) => {
+                let socket = Socket::borrow(self.task, self.descriptor().number);
+                socket.and_then(|it| it.low_water_mark()) != Ok(1)
+            }
+            _ => false,
+        }
     }
 
     /// For a call that has returned: whether it did less than it was asked to. This doesn't need
@@ -142,10 +145,7 @@ impl Transfer {
     }
 
     fn descriptor_in(&self, argument: usize) -> Descriptor {
-        Descriptor {
-            task: self.task,
-            number: self.call.arguments[argument] as i32,
-        }
+        self.task.descriptor(self.call.arguments[argument] as i32)
     }
 
     fn is_on_storage(&self) -> bool {

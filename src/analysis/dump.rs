@@ -1,0 +1,158 @@
+//! What a dump says. The fields are the keys of `--json`.
+
+use std::collections::BTreeMap;
+
+use serde::{Serialize, Serializer};
+
+use super::deadlocks::{Link, cycles};
+use crate::model::Pid;
+use crate::model::record::{Node, StackEnd, State};
+use crate::model::recording::{Recording, Span};
+use crate::profile::{describe_wait, lock_of};
+
+#[derive(Serialize)]
+pub struct Dump {
+    pub processes: Vec<Process>,
+    /// Each link waits for the next, and the last for the first.
+    pub deadlocks: Vec<Vec<Link>>,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Serialize)]
+pub struct Process {
+    pub pid: Pid,
+    pub name: String,
+    pub threads: Vec<Thread>,
+}
+
+#[derive(Serialize)]
+pub struct Thread {
+    pub tid: Pid,
+    pub name: String,
+    #[serde(serialize_with = "by_state_name")]
+    pub state: State,
+    pub call: Option<String>,
+    /// The state, the call and what it waits on, in words.
+    pub wait: String,
+    pub lock: Option<Lock>,
+    /// Innermost first.
+    pub frames: Vec<Function>,
+    #[serde(serialize_with = "by_end_name")]
+    pub end: StackEnd,
+}
+
+#[derive(Serialize)]
+pub struct Lock {
+    pub name: String,
+    pub owner_tid: Option<Pid>,
+}
+
+#[derive(Serialize, PartialEq, Eq, Hash)]
+pub struct Function {
+    pub function: String,
+    pub file: Option<String>,
+    pub line: Option<u32>,
+    pub inlined: bool,
+    pub module: String,
+    pub address: String,
+}
+
+impl Dump {
+    pub fn new(recording: &Recording, mut warnings: Vec<String>) -> Self {
+        let latest: BTreeMap<u32, &Span> = recording
+            .spans
+            .iter()
+            .map(|span| (span.thread, span))
+            .collect();
+        let mut processes = BTreeMap::new();
+        for (&id, span) in &latest {
+            let owner = &recording.processes[recording.threads[id as usize].process as usize];
+            let new = || Process {
+                pid: owner.pid,
+                name: owner.name.clone(),
+                threads: Vec::new(),
+            };
+            processes
+                .entry(owner.id)
+                .or_insert_with(new)
+                .threads
+                .push(Thread::new(recording, span));
+        }
+        let mut processes: Vec<_> = processes.into_values().collect();
+        for process in &mut processes {
+            process
+                .threads
+                .sort_by_key(|thread| (thread.tid != process.pid, thread.tid));
+        }
+        warnings.extend(recording.warnings.iter().cloned());
+        warnings.extend(recording.costs.disturbance_warnings());
+        let threads = processes.iter().flat_map(|process| &process.threads);
+        Self {
+            deadlocks: cycles(threads.filter_map(Thread::link)),
+            processes,
+            warnings,
+        }
+    }
+}
+
+impl Thread {
+    fn new(recording: &Recording, span: &Span) -> Self {
+        let thread = &recording.threads[span.thread as usize];
+        let activity = &recording.activities[span.activity as usize];
+        Self {
+            tid: thread.tid,
+            name: thread.name.clone(),
+            state: activity.state(),
+            call: Some(activity.call.clone()).filter(|call| !call.is_empty()),
+            wait: describe_wait(recording, span),
+            lock: lock_of(recording, span).map(|lock| Lock {
+                name: lock.name,
+                owner_tid: lock.owner.map(|id| recording.threads[id as usize].tid),
+            }),
+            frames: recording
+                .frames(span.node)
+                .flat_map(|node| frames(recording, node))
+                .collect(),
+            end: span.end,
+        }
+    }
+
+    fn link(&self) -> Option<Link> {
+        let lock = self.lock.as_ref()?;
+        Some(Link {
+            tid: self.tid,
+            name: self.name.clone(),
+            lock: lock.name.clone(),
+            owner_tid: lock.owner_tid?,
+        })
+    }
+}
+
+fn by_state_name<S: Serializer>(state: &State, out: S) -> Result<S::Ok, S::Error> {
+    out.serialize_str(state.name())
+}
+
+fn by_end_name<S: Serializer>(end: &StackEnd, out: S) -> Result<S::Ok, S::Error> {
+    let whole = if *end == StackEnd::Root {
+        "root"
+    } else {
+        "truncated"
+    };
+    out.serialize_str(end.error().unwrap_or(whole))
+}
+
+/// The functions at one address, innermost first.
+fn frames<'a>(recording: &'a Recording, node: &'a Node) -> impl Iterator<Item = Function> + 'a {
+    let name = recording.names.get(&(node.module, node.address));
+    let symbols = name
+        .into_iter()
+        .flat_map(|name| name.symbols.iter().enumerate().rev());
+    symbols.map(|(depth, symbol)| Function {
+        function: symbol.name.clone(),
+        file: Some(symbol.file.clone()).filter(|file| !file.is_empty()),
+        line: Some(symbol.line).filter(|&line| line != 0),
+        inlined: depth > 0,
+        module: recording.modules[node.module as usize].file_name(),
+        address: format!("{:#x}", node.address),
+    })
+}

@@ -1,0 +1,324 @@
+//! The few lines that say how a recording went, and the same as JSON.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::{self, Write};
+
+use serde::{Serialize, Serializer};
+
+use crate::model::MOST_DEPTH;
+use crate::model::record::{Engine, StackEnd, State};
+use crate::model::recording::Recording;
+use crate::model::words::{counted, duration, percent};
+use crate::profile::{Input, Profile};
+use crate::symbolize;
+
+/// A fault that touches a smaller share of the samples gets no warning.
+const NOTABLE_PERCENT: f64 = 1.0;
+const NOTABLE_MISSED_PERCENT: f64 = 5.0;
+const DOMINANT_PERCENT: f64 = 50.0;
+
+/// Its fields are the keys of `--stats`.
+#[derive(Default, Serialize)]
+pub struct Summary {
+    engine: String,
+    period_ns: u64,
+    duration_ns: u64,
+    processes: u64,
+    threads: u64,
+    samples: u64,
+    idle_samples: u64,
+    whole_stacks: u64,
+    truncated_stacks: u64,
+    #[serde(serialize_with = "by_reason")]
+    unwind_errors: BTreeMap<StackEnd, u64>,
+    kernel_samples: u64,
+    ticks: u64,
+    missed_ticks: u64,
+    stops: u64,
+    pause_median_ns: u64,
+    pause_p99_ns: u64,
+    pause_longest_ns: u64,
+    dropped_stacks: u64,
+    cut_transfers: u64,
+    failed_calls: u64,
+    unreadable_marks: u64,
+    sampler_cpu_ns: u64,
+    rings: Vec<Ring>,
+    pub warnings: Vec<String>,
+    pub files: Vec<String>,
+    /// Those of the warnings that say how the target's results changed.
+    #[serde(skip)]
+    pub disturbances: Vec<String>,
+    /// The recording goes on.
+    #[serde(skip)]
+    pub is_interim: bool,
+    #[serde(skip)]
+    max_depth: u32,
+    #[serde(skip)]
+    known_engine: Option<Engine>,
+}
+
+#[derive(Serialize)]
+struct Ring {
+    cpu: u32,
+    lost_records: u64,
+    throttles: u64,
+    peak_bytes: u64,
+    size_bytes: u64,
+}
+
+impl Summary {
+    pub fn measure(&mut self, inputs: &[Input], profile: &Profile) {
+        for input in inputs {
+            if let Input::Recording(recording) = input {
+                self.add_tasks(recording);
+                self.add_costs(recording);
+                self.disturbances
+                    .extend(recording.costs.disturbance_warnings());
+                self.warnings.extend(recording.costs.disturbance_warnings());
+                self.warnings.extend(recording.warnings.iter().cloned());
+                self.warnings.extend(symbolize::advice(recording));
+            }
+        }
+        self.add_stacks(profile);
+        (self.period_ns, self.duration_ns) = (profile.period_ns, profile.duration_ns);
+        (self.samples, self.idle_samples) = (profile.total(), profile.idle_total());
+        self.warnings.extend(profile.warnings().iter().cloned());
+        self.warn_of_stacks();
+        self.warn_of_losses();
+        let idle = percent(self.idle_samples, self.samples);
+        if idle > DOMINANT_PERCENT && self.idle_samples < self.samples {
+            let threads = counted(profile.idle_thread_count as u64, "thread");
+            self.warnings.push(format!(
+                "{} of the samples are of {threads} that never ran; --hide-idle leaves them out",
+                share(self.idle_samples, self.samples)
+            ));
+        }
+        let mut seen = BTreeSet::new();
+        self.warnings.retain(|warning| seen.insert(warning.clone()));
+    }
+
+    fn add_tasks(&mut self, recording: &Recording) {
+        let pids: BTreeSet<_> = recording.processes[1..].iter().map(|it| it.pid).collect();
+        let tids: BTreeSet<_> = recording.threads[1..].iter().map(|it| it.tid).collect();
+        self.processes += pids.len() as u64;
+        self.threads += tids.len() as u64;
+        self.max_depth = self.max_depth.max(recording.header.max_depth);
+    }
+
+    fn add_stacks(&mut self, profile: &Profile) {
+        for (row, end) in profile.rows.iter().filter_map(|row| Some((row, row.end?))) {
+            *match end {
+                _ if profile.activity(row.activity).state == State::Kernel => {
+                    &mut self.kernel_samples
+                }
+                StackEnd::Root => &mut self.whole_stacks,
+                StackEnd::Truncated => &mut self.truncated_stacks,
+                error => self.unwind_errors.entry(error).or_default(),
+            } += row.periods;
+        }
+    }
+
+    /// Of several recordings, the pauses are the worst one's.
+    fn add_costs(&mut self, recording: &Recording) {
+        let costs = &recording.costs;
+        self.engine.clone_from(&recording.header.engine);
+        self.known_engine = recording.header.known_engine();
+        add(&mut self.ticks, costs.ticks);
+        add(&mut self.missed_ticks, costs.missed_ticks);
+        add(&mut self.stops, costs.stops);
+        add(&mut self.dropped_stacks, costs.dropped_stacks);
+        add(&mut self.cut_transfers, costs.cut_transfers);
+        let failures = costs.disturbances.iter().filter(|it| !it.kind().is_cut());
+        add(&mut self.failed_calls, sum(failures.map(|it| it.count)));
+        add(&mut self.unreadable_marks, costs.unreadable_marks);
+        add(&mut self.sampler_cpu_ns, costs.sampler_cpu_ns);
+        self.pause_median_ns = self.pause_median_ns.max(costs.pause_median_ns);
+        self.pause_p99_ns = self.pause_p99_ns.max(costs.pause_p99_ns);
+        self.pause_longest_ns = self.pause_longest_ns.max(costs.pause_longest_ns);
+        self.rings.extend(costs.rings.iter().map(|ring| Ring {
+            cpu: ring.cpu,
+            lost_records: ring.lost_records,
+            throttles: ring.throttles,
+            peak_bytes: ring.peak_bytes,
+            size_bytes: ring.size_bytes,
+        }));
+    }
+
+    fn stacks(&self) -> u64 {
+        sum(self
+            .unwind_errors
+            .values()
+            .copied()
+            .chain([self.whole_stacks, self.truncated_stacks]))
+    }
+
+    fn warn_of_stacks(&mut self) {
+        let stacks = self.stacks();
+        let is_notable = |count| percent(count, stacks) >= NOTABLE_PERCENT;
+        if is_notable(self.truncated_stacks) {
+            let (share, depth) = (share(self.truncated_stacks, stacks), self.max_depth);
+            let remedy = match depth {
+                ..256 => "use --max-depth 512".to_owned(),
+                MOST_DEPTH.. => "that is the most that can be kept".to_owned(),
+                _ => format!("use --max-depth {}", (depth * 8).min(MOST_DEPTH)),
+            };
+            self.warnings.push(format!(
+                "{share} of stacks were cut at {depth} frames; {remedy}"
+            ));
+        }
+        for (&error, &count) in self.unwind_errors.iter().filter(|it| is_notable(*it.1)) {
+            let (share, reason) = (share(count, stacks), error.error().unwrap_or_default());
+            let remedy = remedy(error, self.known_engine);
+            self.warnings.push(format!(
+                "{share} of stacks are partial ({reason}); {remedy}"
+            ));
+        }
+        let all = stacks.saturating_add(self.kernel_samples);
+        if self.known_engine == Some(Engine::Perf)
+            && percent(self.kernel_samples, all) >= 10.0 * NOTABLE_PERCENT
+        {
+            self.warnings.push(format!(
+                "{} of the samples are in the kernel, where perf may not look; the ptrace engine \
+                shows their callers",
+                share(self.kernel_samples, all)
+            ));
+        }
+    }
+
+    fn warn_of_losses(&mut self) {
+        let periods = self.ticks.saturating_add(self.missed_ticks);
+        if self.missed_ticks > 2 && percent(self.missed_ticks, periods) >= NOTABLE_MISSED_PERCENT {
+            self.warnings.push(format!(
+                "{} of ticks were missed, and the samples before them stand in; lower --rate, or \
+                free a CPU for the sampler",
+                share(self.missed_ticks, periods)
+            ));
+        }
+        let lost = sum(self.rings.iter().map(|ring| ring.lost_records));
+        let throttles = sum(self.rings.iter().map(|ring| ring.throttles));
+        let losses = [
+            (
+                self.dropped_stacks,
+                "unwinding fell behind and dropped ",
+                "stack",
+                "; lower --rate",
+            ),
+            (
+                lost,
+                "the kernel lost ",
+                "record",
+                "; raise --ring-pages, or lower --rate",
+            ),
+            (
+                throttles,
+                "the kernel throttled sampling ",
+                "time",
+                "; lower --rate",
+            ),
+            (
+                self.unreadable_marks,
+                "skipped ",
+                "line",
+                " of --marks; write NAME or START_NS END_NS NAME",
+            ),
+        ];
+        for (count, before, noun, after) in losses.into_iter().filter(|loss| loss.0 > 0) {
+            self.warnings
+                .push(format!("{before}{}{after}", counted(count, noun)));
+        }
+    }
+
+    /// What comes before the warnings.
+    pub fn headlines(&self) -> Vec<String> {
+        let samples = counted(self.samples, "sample");
+        if self.engine.is_empty() {
+            return vec![samples];
+        }
+        let processes = if self.processes == 1 {
+            "process"
+        } else {
+            "processes"
+        };
+        let whole = match self.stacks() {
+            0 => String::new(),
+            stacks => format!(", {} whole stacks", share(self.whole_stacks, stacks)),
+        };
+        let (time, threads) = (duration(self.duration_ns), counted(self.threads, "thread"));
+        let missed = counted(self.missed_ticks, "missed tick");
+        vec![
+            format!(
+                "{time}, {} {processes}, {threads}: {samples}{whole}",
+                self.processes
+            ),
+            format!("{missed}; {}", self.pauses()),
+        ]
+    }
+
+    fn pauses(&self) -> String {
+        let pauses = [
+            self.pause_median_ns,
+            self.pause_p99_ns,
+            self.pause_longest_ns,
+        ];
+        let [median, p99, longest] = pauses.map(|ns| match ns {
+            ..1_000_000 => format!("{} µs", ns.div_ceil(1000)),
+            _ => duration(ns),
+        });
+        match self.stops {
+            0 => "no thread was stopped".to_owned(),
+            _ => {
+                format!("pause per stop: median {median}, 99th percentile {p99}, longest {longest}")
+            }
+        }
+    }
+
+    pub fn write_json(&self, out: &mut dyn Write) -> io::Result<()> {
+        writeln!(out, "{}", serde_json::to_string_pretty(self)?)
+    }
+}
+
+fn remedy(error: StackEnd, engine: Option<Engine>) -> &'static str {
+    use StackEnd::*;
+    match (error, engine) {
+        (NotSampled, Some(Engine::Perf)) => {
+            "perf gives no sample until a thread has run for a period; raise --rate, or use the ptrace engine"
+        }
+        (Dropped | NotSampled, _) => "lower --rate",
+        (StackNotCopied | UnknownRegister, Some(Engine::Perf)) => {
+            "the ptrace engine can get the rest"
+        }
+        (UnknownRegister, _) => "those threads wait in calls that a stop would disturb",
+        (MaybeInTransfer, _) => {
+            "`run --guard-calls` gets them at the price of slower calls, and so does --engine perf"
+        }
+        (Spared, _) => "record without --mode blocked and --thread",
+        (NoUnwindInfo, _) => "that code needs frame pointers or unwind tables",
+        _ => "they stand under [unwind error] with the frames that were recovered",
+    }
+}
+
+fn by_reason<S: Serializer>(errors: &BTreeMap<StackEnd, u64>, out: S) -> Result<S::Ok, S::Error> {
+    let reasons = errors
+        .iter()
+        .filter_map(|(end, count)| Some((end.error()?, count)));
+    out.collect_map(BTreeMap::from_iter(reasons))
+}
+
+/// Never rounds to all or to nothing.
+fn share(part: u64, whole: u64) -> String {
+    match percent(part, whole) {
+        _ if part == 0 || part == whole => format!("{:.0}%", percent(part, whole)),
+        share @ 1.0..98.5 => format!("{share:.0}%"),
+        share => format!("{:.1}%", share.clamp(0.1, 99.9)),
+    }
+}
+
+/// The numbers may come from a damaged file.
+fn add(total: &mut u64, more: u64) {
+    *total = total.saturating_add(more);
+}
+
+fn sum(numbers: impl Iterator<Item = u64>) -> u64 {
+    numbers.fold(0, u64::saturating_add)
+}

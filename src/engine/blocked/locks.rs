@@ -1,0 +1,117 @@
+//! Finds who holds the mutexes that threads wait for.
+
+use rustc_hash::FxHashMap;
+
+use crate::model::Pid;
+use crate::sys::budget::Budget;
+use crate::sys::clock::MILLISECOND;
+use crate::sys::memory::Remote;
+use crate::sys::proc::{KernelEntry, Task};
+
+const OWNER_BITS: u32 = 0x3fff_ffff;
+const WAITERS_BIT: u32 = 1 << 31;
+const CONTENDED: u32 = 2;
+const LARGEST_TID: u32 = 1 << 22;
+
+/// One process's lock waits.
+pub struct Locks {
+    /// Threads whose wait looks like one for a pthread mutex, and its address.
+    waiters: FxHashMap<Pid, u64>,
+    /// Each thread's id as the process's own pid namespace numbers it, once that has been read.
+    inner_ids: FxHashMap<Pid, Option<Pid>>,
+    is_namespaced: Option<bool>,
+    /// For reading those ids, of which there may be thousands.
+    budget: Budget,
+    is_incomplete: bool,
+}
+
+impl Locks {
+    /// With only one tick, there is no later one to leave work to.
+    pub fn new(has_one_tick: bool) -> Self {
+        Self {
+            waiters: FxHashMap::default(),
+            inner_ids: FxHashMap::default(),
+            is_namespaced: None,
+            budget: Budget::new(if has_one_tick { 0 } else { 20 }, MILLISECOND),
+            is_incomplete: false,
+        }
+    }
+
+    pub fn add_thread(&mut self, tid: Pid) {
+        self.inner_ids.insert(tid, None);
+    }
+
+    pub fn remove_thread(&mut self, tid: Pid) {
+        self.waiters.remove(&tid);
+        self.inner_ids.remove(&tid);
+    }
+
+    pub fn note_running(&mut self, tid: Pid) {
+        self.waiters.remove(&tid);
+    }
+
+    /// Notes where a thread now waits, and returns the holder if that is on a mutex.
+    pub fn note_wait(&mut self, task: Task, remote: Remote, entry: &KernelEntry) -> Option<Pid> {
+        self.waiters.remove(&task.tid);
+        let address = mutex_address(entry)?;
+        self.waiters.insert(task.tid, address);
+        self.owner(task, remote, address)
+    }
+
+    /// Whether the search for an owner has been put off.
+    pub fn is_incomplete(&self) -> bool {
+        self.is_incomplete
+    }
+
+    /// Each waiter, its mutex and who holds that now. A mutex can change hands while they sleep on.
+    pub fn owners(&mut self, pid: Pid, memory: Remote) -> Vec<(Pid, u64, Option<Pid>)> {
+        self.is_incomplete = false;
+        let (waiters, mut owners) = (self.waiters.clone(), FxHashMap::default());
+        let with_owner = |(tid, address)| {
+            let read = || self.owner(Task { pid, tid }, Remote { tid, ..memory }, address);
+            (tid, address, *owners.entry(address).or_insert_with(read))
+        };
+        waiters.into_iter().map(with_owner).collect()
+    }
+
+    /// glibc's mutex begins with the futex word, a count, the owner and the number of users.
+    fn owner(&mut self, task: Task, remote: Remote, address: u64) -> Option<Pid> {
+        let [first, second] = remote.words(address)?;
+        let (word, owner, users) = (first as u32, second as u32, (second >> 32) as u32);
+        let inner = match word {
+            1 | CONTENDED if users > 0 => owner,
+            _ if word & WAITERS_BIT != 0 => word & OWNER_BITS,
+            _ => return None,
+        } as Pid;
+        let read = |tid| Task { tid, ..task }.status().ok()?.inner_id();
+        let is_namespaced = || read(task.tid).is_some_and(|id| id != task.tid);
+        if !*self.is_namespaced.get_or_insert_with(is_namespaced) {
+            return self.inner_ids.contains_key(&inner).then_some(inner);
+        }
+        let mut is_incomplete = false;
+        let found = self.inner_ids.iter_mut().find_map(|(&tid, id)| {
+            if id.is_none() && !is_incomplete {
+                *id = self.budget.spend(|| read(tid).unwrap_or(0));
+                is_incomplete = id.is_none();
+            }
+            (inner > 0 && *id == Some(inner)).then_some(tid)
+        });
+        self.is_incomplete |= is_incomplete && found.is_none();
+        found
+    }
+}
+
+fn mutex_address(entry: &KernelEntry) -> Option<u64> {
+    let (libc::SYS_futex, [address, operation, expected, ..]) = entry.call? else {
+        return None;
+    };
+    let is_mutex = match operation as i32 & 0x7f {
+        libc::FUTEX_WAIT | libc::FUTEX_WAIT_BITSET => {
+            let word = expected as u32;
+            word == CONTENDED || word & WAITERS_BIT != 0 && word & OWNER_BITS <= LARGEST_TID
+        }
+        libc::FUTEX_LOCK_PI | libc::FUTEX_LOCK_PI2 => true,
+        _ => false,
+    };
+    is_mutex.then_some(address)
+}

@@ -1,0 +1,109 @@
+//! Says what a blocked thread waits on, from its call's arguments.
+
+use crate::arch;
+use crate::engine::calls::{self, Subject};
+use crate::model::Pid;
+use crate::model::observation::Wait;
+use crate::model::record::State;
+use crate::model::resource::{OpenFile, Resource};
+use crate::model::text::printable_bytes;
+use crate::sys::memory::Remote;
+use crate::sys::proc::{KernelEntry, Task};
+
+const MOST_DESCRIPTORS_NAMED: usize = 3;
+const LONGEST_PATH: usize = 256;
+
+/// `owner` holds the mutex, if the wait is for one.
+pub fn describe(
+    task: Task,
+    remote: Remote,
+    state: State,
+    entry: &KernelEntry,
+    owner: Option<Pid>,
+) -> Wait {
+    let mut wait = Wait::plain(state);
+    let Some((number, arguments)) = entry.call.filter(|_| wait.state != State::Stopped) else {
+        return wait;
+    };
+    wait.call = arch::describe_call(number);
+    if is_vfork(number, &arguments, remote) {
+        // The kernel shows this as a disk wait.
+        (wait.state, wait.call) = (State::Blocked, "vfork".to_owned());
+    }
+    wait.resource = match calls::traits(number).subject {
+        Subject::Nothing => Resource::Unknown,
+        Subject::Descriptor(at) => files(task, (vec![arguments[at] as i32], 1)),
+        Subject::PollSet => files(task, polled(remote, &arguments)),
+        Subject::SelectSet => files(task, selected(remote, &arguments)),
+        Subject::Child(at) => child(task, number, &arguments, at),
+        Subject::Futex => Resource::Futex {
+            address: arguments[0],
+            owner,
+        },
+        Subject::Path(at) => {
+            let bytes = remote.bytes(arguments[at], LONGEST_PATH);
+            let path = printable_bytes(bytes.split(|&byte| byte == 0).next().unwrap_or(&[]));
+            Resource::Files(vec![OpenFile::Path(path)])
+        }
+    };
+    wait
+}
+
+/// From the letter that `/proc` gives.
+pub fn plain_state(letter: u8) -> State {
+    match letter {
+        b'R' => State::Running,
+        b'D' => State::DiskWait,
+        b'T' | b't' => State::Stopped,
+        _ => State::Blocked,
+    }
+}
+
+fn is_vfork(number: i64, arguments: &[u64; 6], remote: Remote) -> bool {
+    let flags = match number {
+        libc::SYS_clone => arguments[0],
+        libc::SYS_clone3 => remote.words(arguments[0]).map_or(0, |[flags]| flags),
+        _ => return arch::call_name(number) == Some("vfork"),
+    };
+    flags & libc::CLONE_VFORK as u64 != 0
+}
+
+fn files(task: Task, (fds, count): (Vec<i32>, usize)) -> Resource {
+    match count {
+        ..=MOST_DESCRIPTORS_NAMED => Resource::Files(
+            fds.into_iter()
+                .map(|fd| task.descriptor(fd).name())
+                .collect(),
+        ),
+        _ => Resource::ManyFiles(count),
+    }
+}
+
+fn polled(remote: Remote, arguments: &[u64; 6]) -> (Vec<i32>, usize) {
+    let count = arguments[1] as u32 as usize;
+    let bytes = remote.bytes(arguments[0], count.min(MOST_DESCRIPTORS_NAMED) * 8);
+    let entries = bytes.as_chunks().0.iter();
+    let fds = entries.map(|&entry| u64::from_le_bytes(entry) as i32);
+    (fds.filter(|&fd| fd >= 0).collect(), count)
+}
+
+fn selected(remote: Remote, arguments: &[u64; 6]) -> (Vec<i32>, usize) {
+    let limit = (arguments[0] as u32 as usize).min(1024);
+    let sets = [arguments[1], arguments[2]].map(|set| remote.bytes(set, limit.div_ceil(8)));
+    let holds = |set: &Vec<u8>, fd: usize| set.get(fd / 8).is_some_and(|b| b >> (fd % 8) & 1 == 1);
+    let fds = (0..limit).filter(|&fd| sets.iter().any(|set| holds(set, fd)));
+    let fds: Vec<i32> = fds.map(|fd| fd as i32).collect();
+    let count = fds.len();
+    (fds, count)
+}
+
+fn child(task: Task, number: i64, arguments: &[u64; 6], at: usize) -> Resource {
+    let id = arguments[at] as i32;
+    match (number, arguments[0] as libc::idtype_t) {
+        (libc::SYS_waitid, libc::P_PIDFD) => files(task, (vec![id], 1)),
+        (libc::SYS_waitid, libc::P_PID) | (libc::SYS_wait4, _) if id > 0 => {
+            Resource::Child(Some(id))
+        }
+        _ => Resource::Child(None),
+    }
+}

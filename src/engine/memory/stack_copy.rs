@@ -1,0 +1,192 @@
+//! Copies as much of a thread's stack as unwinding it will need.
+
+use crate::arch::{RED_ZONE, SP};
+use crate::model::Pid;
+use crate::model::observation::{Memory, Prewalk, Prewalker, StackCopy, word_in};
+use crate::model::record::StackEnd;
+use crate::model::registers::Registers;
+use crate::sys::memory::ReadMemory;
+use crate::sys::proc::{KernelEntry, Stat};
+
+/// Up to this much is copied in one read, without looking at it.
+const LARGEST_PLAIN_COPY: u64 = 32 << 10;
+/// What is copied when a walk isn't possible yet.
+const BLIND_COPY: usize = 64 << 10;
+const SMALLEST_READ: usize = 8 << 10;
+const LARGEST_READ: usize = 128 << 10;
+const MOST_KNOWN: usize = 4;
+/// What a root frame may keep above its sp.
+const ROOT_FRAME: u64 = 256;
+
+/// What is known of one thread's memory.
+#[derive(Default)]
+pub struct StackHints {
+    /// Nothing above this address belongs to its usual stack.
+    top: Option<u64>,
+    known: Vec<KnownRegisters>,
+    /// Its page faults and the size of its address space.
+    footprint: (u64, u64),
+}
+
+/// The registers that a stop gave at one place where a thread blocks. They serve again as long as
+/// they lead through the same frames.
+struct KnownRegisters {
+    entry: KernelEntry,
+    registers: Registers,
+    fingerprint: u64,
+}
+
+/// Copies one thread's stack.
+pub struct StackReader<'a, M> {
+    pub memory: M,
+    pub hints: &'a mut StackHints,
+    pub prewalker: &'a mut dyn Prewalker,
+    /// The process, and the version of its mappings.
+    pub maps: (Pid, u64),
+}
+
+impl StackHints {
+    pub fn top(&self) -> Option<u64> {
+        self.top
+    }
+
+    pub fn note_first_sp(&mut self, sp: u64) {
+        self.top = Some(sp.saturating_add(ROOT_FRAME));
+    }
+
+    /// Whether the thread may have loaded code since it was last asked, which leaves traces here.
+    pub fn may_have_mapped(&mut self, stat: &Stat, has_run: bool) -> bool {
+        let footprint = (stat.faults, stat.virtual_size);
+        let before = std::mem::replace(&mut self.footprint, footprint);
+        before != footprint && (has_run || before != (0, 0))
+    }
+}
+
+/// Whether a copy was made for want of a table, which the recorder loads when it sees the copy.
+pub fn is_blind(copy: &StackCopy) -> bool {
+    copy.is_unchecked && copy.size() as u64 > LARGEST_PLAIN_COPY
+}
+
+impl<M: ReadMemory> StackReader<'_, M> {
+    /// For a thread that is waiting to be released: as fast as can be. A stack that `needs_walk`
+    /// can lead outside the stretch from sp to the top.
+    pub fn copy_quickly(&mut self, at: Registers, needs_walk: bool) -> StackCopy {
+        let pages = Pages::new(self.memory, self.hints, &at);
+        if pages.pieces.is_empty() || needs_walk {
+            return self.walk(at, pages).0;
+        }
+        let mut copy = StackCopy::new(at, pages.pieces);
+        copy.is_unchecked = true;
+        copy
+    }
+
+    /// Also says how far the copy can be unwound, if that can be told yet.
+    pub fn copy(&mut self, at: Registers) -> (StackCopy, Option<Prewalk>) {
+        self.walk(at, Pages::new(self.memory, self.hints, &at))
+    }
+
+    /// Copies with the registers of an earlier stop at this place, if they still fit.
+    pub fn copy_with_known_registers(&mut self, entry: &KernelEntry) -> Option<StackCopy> {
+        let candidates = self.hints.known.iter();
+        let candidates = candidates.filter(|known| known.entry.is_at_same_place(entry));
+        let candidates: Vec<_> = candidates
+            .map(|it| (it.registers, it.fingerprint))
+            .collect();
+        candidates.into_iter().find_map(|(registers, fingerprint)| {
+            let (copy, prewalk) = self.copy(registers);
+            (prewalk?.fingerprint? == fingerprint).then_some(copy)
+        })
+    }
+
+    /// Copies the stack of a blocked thread that has been stopped for its registers.
+    pub fn copy_and_remember(&mut self, registers: Registers, entry: KernelEntry) -> StackCopy {
+        let (copy, prewalk) = self.copy(registers);
+        if let Some(fingerprint) = prewalk.and_then(|prewalk| prewalk.fingerprint) {
+            self.hints.known.truncate(MOST_KNOWN - 1);
+            let known = KnownRegisters {
+                entry,
+                registers,
+                fingerprint,
+            };
+            self.hints.known.insert(0, known);
+        }
+        copy
+    }
+
+    fn walk(&mut self, at: Registers, mut pages: Pages<M>) -> (StackCopy, Option<Prewalk>) {
+        let prewalk = self.prewalker.walk(self.maps, &at, &mut pages);
+        let sp = at.get(SP).unwrap_or(0);
+        if let Some(top) = prewalk.and_then(|prewalk| prewalk.top) {
+            let top = top.saturating_add(ROOT_FRAME);
+            self.hints.top.get_or_insert(top);
+            for (start, bytes) in &mut pages.pieces {
+                bytes.truncate(top.saturating_sub(*start) as usize);
+                bytes.shrink_to_fit();
+            }
+        }
+        // The recorder may get further, with newer mappings or tables.
+        let is_lost = |end| matches!(end, StackEnd::BadReturnAddress | StackEnd::UnknownCode);
+        if prewalk.is_none_or(|prewalk| is_lost(prewalk.end)) {
+            pages.read(sp.saturating_sub(RED_ZONE), BLIND_COPY);
+        }
+        let mut copy = StackCopy::new(at, pages.pieces);
+        copy.is_unchecked = prewalk.is_none();
+        (copy, prewalk)
+    }
+}
+
+/// Reads a stack piece by piece, as a walk touches it.
+struct Pages<M> {
+    memory: M,
+    pieces: Vec<(u64, Vec<u8>)>,
+}
+
+impl<M: ReadMemory> Pages<M> {
+    /// Starts with the whole stack, if that is known to be small.
+    fn new(memory: M, hints: &StackHints, registers: &Registers) -> Self {
+        let mut pages = Self {
+            memory,
+            pieces: Vec::new(),
+        };
+        let start = registers.get(SP).unwrap_or(0).saturating_sub(RED_ZONE);
+        if let Some(length @ 1..=LARGEST_PLAIN_COPY) = hints.top.and_then(|t| t.checked_sub(start))
+        {
+            pages.read(start, length as usize);
+        }
+        pages
+    }
+
+    fn read(&mut self, start: u64, length: usize) {
+        let mut piece = (start, self.memory.bytes(start, length));
+        // The red zone may reach into a page that isn't there.
+        let skipped = start.wrapping_neg() % 4096;
+        if piece.1.is_empty() && skipped != 0 && (0..=RED_ZONE).contains(&skipped) {
+            piece = (start + skipped, self.memory.bytes(start + skipped, length));
+        }
+        if !piece.1.is_empty() {
+            self.pieces.push(piece);
+        }
+    }
+}
+
+impl<M: ReadMemory> Memory for Pages<M> {
+    fn word(&mut self, address: u64) -> Result<u64, StackEnd> {
+        let find = |pages: &Self| pages.pieces.iter().rev().find_map(|p| word_in(p, address));
+        if let Some(word) = find(self) {
+            return Ok(word);
+        }
+        // A walk that runs off the end of a piece is likely to go much further.
+        let length = match self.pieces.last() {
+            Some((start, bytes)) if address.wrapping_sub(*start) < bytes.len() as u64 + 4096 => {
+                (bytes.len() * 2).clamp(SMALLEST_READ, LARGEST_READ)
+            }
+            _ => SMALLEST_READ,
+        };
+        self.read(address.saturating_sub(RED_ZONE), length);
+        find(self).ok_or(StackEnd::UnreadableStack)
+    }
+
+    fn code(&mut self, address: u64, length: usize) -> Vec<u8> {
+        self.memory.bytes(address, length)
+    }
+}

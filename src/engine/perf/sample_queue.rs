@@ -1,0 +1,107 @@
+//! Gives each tick at which a thread is running one of the kernel's samples of it.
+//!
+//! Time is counted by ticks alone, as in the ptrace engine, so none is counted twice or lost. The
+//! samples only say which stacks that running time had.
+
+use std::collections::VecDeque;
+
+use crate::model::observation::{Stack, StackCopy, Wait};
+use crate::model::record::{StackEnd, State};
+
+/// Older samples than these would show what the thread has stopped doing.
+const MOST_UNUSED: usize = 2;
+
+/// What a thread was doing during one period of its CPU time.
+#[derive(Clone, Debug)]
+pub enum CpuSample {
+    Sampled(Box<StackCopy>),
+    InKernel,
+    Missing(StackEnd),
+}
+
+/// One thread's samples.
+#[derive(Default)]
+pub struct SampleQueue {
+    unused: VecDeque<CpuSample>,
+    last: Option<CpuSample>,
+    /// The run time that the samples so far stand for.
+    accounted_ns: Option<u64>,
+}
+
+impl CpuSample {
+    pub fn into_snapshot(self) -> (Wait, Stack) {
+        let (state, stack) = match self {
+            Self::Sampled(copy) => (State::Running, Stack::Copied(copy)),
+            Self::InKernel => (State::Kernel, Stack::Missing(StackEnd::Root)),
+            Self::Missing(end) => (State::Running, Stack::Missing(end)),
+        };
+        (Wait::plain(state), stack)
+    }
+}
+
+impl SampleQueue {
+    /// For a thread that has had no CPU time before it was followed.
+    pub fn from_birth() -> Self {
+        Self {
+            accounted_ns: Some(0),
+            ..Self::default()
+        }
+    }
+
+    pub fn add(&mut self, sample: CpuSample, period_ns: u64) {
+        self.accounted_ns = self.accounted_ns.map(|ns| ns + period_ns);
+        if self.unused.len() == MOST_UNUSED {
+            self.unused.pop_front();
+        }
+        self.unused.push_back(sample);
+    }
+
+    /// Adds a `filler` if the thread has run for longer than its samples account for.
+    pub fn reconcile(&mut self, run_ns: u64, period_ns: u64, filler: Option<CpuSample>) {
+        let accounted = self.accounted_ns.get_or_insert(run_ns);
+        let shortfall = run_ns.saturating_sub(*accounted);
+        // The clock stands still for a moment around each switch, so allow for some drift.
+        if shortfall >= period_ns * 3 / 2 {
+            *accounted += shortfall.saturating_sub(period_ns * 2);
+            match filler {
+                Some(filler) => self.add(filler, period_ns),
+                None => *accounted += period_ns,
+            }
+        }
+    }
+
+    /// A sample that no tick has had yet.
+    pub fn fresh(&mut self) -> Option<CpuSample> {
+        let sample = self.unused.pop_front()?;
+        Some(self.last.insert(sample).clone())
+    }
+
+    /// The best there is for a tick that can wait no longer.
+    pub fn any(&mut self) -> CpuSample {
+        let sample = self.fresh().or_else(|| self.last.clone());
+        sample.unwrap_or(CpuSample::Missing(StackEnd::NotSampled))
+    }
+
+    /// The samples' addresses may now mean other code.
+    pub fn discard(&mut self) {
+        (self.unused, self.last) = Default::default();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn run_time_without_samples_goes_to_the_kernel_in_proportion() {
+        let (mut queue, mut in_kernel) = (SampleQueue::from_birth(), 0);
+        for period in 1..=1000 {
+            if period % 4 != 0 {
+                queue.add(CpuSample::Missing(StackEnd::Root), 10);
+            }
+            queue.reconcile(period * 10, 10, Some(CpuSample::InKernel));
+            in_kernel += u32::from(matches!(queue.any(), CpuSample::InKernel));
+        }
+        assert!((240..=260).contains(&in_kernel), "{in_kernel}");
+    }
+}

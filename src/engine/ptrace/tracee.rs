@@ -1,0 +1,103 @@
+//! One traced thread: its lifecycle, and whether it is guarded.
+
+use super::event::Event;
+use super::guard::{Allowances, Guard};
+use super::lifecycle::{Actions, Edit, Facts, State};
+use super::stop::Stop;
+use super::stop_safety::StopSafety;
+use super::transfers::Transfer;
+use crate::model::record::DisturbanceKind;
+use crate::model::registers::Registers;
+use crate::sys::clock;
+use crate::sys::ptrace::Release;
+
+#[derive(Default)]
+pub struct Tracee {
+    pub state: State,
+    pub safety: StopSafety,
+    /// The registers at its entry into the call that it is in.
+    at_entry: Option<Box<Registers>>,
+    guard: Guard,
+}
+
+/// What a stop is, besides its event.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Occasion {
+    /// The first of a thread or a program.
+    Birth,
+    /// A running thread has been sampled at it.
+    Sample,
+    Other,
+}
+
+impl Tracee {
+    pub fn registers_in_call(&self) -> Option<Registers> {
+        self.at_entry.as_deref().copied()
+    }
+
+    /// Decides how the thread goes on. Without `allowances` every call is guarded.
+    pub fn on_stop(
+        &mut self,
+        stop: &mut Stop,
+        event: Event,
+        occasion: Occasion,
+        mut allowances: Option<&mut Allowances>,
+    ) -> Actions {
+        let now = clock::now();
+        self.safety.history.note_stop();
+        self.safety.end_recheck();
+        if let Some(allowances) = &mut allowances {
+            self.update_guard(stop, event, occasion, allowances, now);
+        }
+        self.state.guards = allowances.is_none() || self.guard.is_on();
+        let mut actions = self.state.on(event, stop);
+        if let Some(Edit::Repeat(_, wasted_ns)) = actions.edit {
+            self.guard.at_repeat(wasted_ns);
+        }
+        if let Some((DisturbanceKind::CutByStop | DisturbanceKind::Failed, _)) = actions.disturbance
+        {
+            self.safety.history.note_cut();
+            allowances
+                .into_iter()
+                .for_each(|it| self.guard.for_transfers(it, now));
+            if let (true, Release::Continue(signal)) = (self.guard.is_on(), actions.release) {
+                (self.state.guards, actions.release) = (true, Release::ToCall(signal));
+            }
+        }
+        let is_entry = event == Event::Call && self.state.is_inside_call();
+        if is_entry || !self.state.is_inside_call() {
+            let registers = is_entry.then(|| stop.registers()).flatten();
+            self.at_entry = registers.map(|registers| Box::new(registers.for_unwinding()));
+        }
+        self.safety.sp = stop.sp().or(self.safety.sp);
+        actions
+    }
+
+    fn update_guard(
+        &mut self,
+        stop: &mut Stop,
+        event: Event,
+        occasion: Occasion,
+        allowances: &mut Allowances,
+        now: u64,
+    ) {
+        match occasion {
+            Occasion::Birth => self.guard.at_birth(allowances, now),
+            Occasion::Sample => self.guard.at_sample(now),
+            Occasion::Other => {}
+        }
+        let history = &mut self.safety.history;
+        let may_be_entry = event == Event::Call && !self.state.is_inside_call();
+        if may_be_entry
+            && self.guard.is_on()
+            && let Some((call, true)) = stop.call()
+        {
+            if Transfer::of(stop.task, call).is_large() {
+                history.note_large(now);
+            }
+            (self.guard).at_call(history.makes_transfers(now), allowances, now);
+        } else if history.makes_transfers(now) {
+            self.guard.for_transfers(allowances, now);
+        }
+    }
+}

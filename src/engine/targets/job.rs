@@ -1,0 +1,342 @@
+//! The tree of processes and threads. Every change to it is announced as an observation.
+
+use std::sync::Arc;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::name_checks::NameChecks;
+use super::process::{Process, Thread};
+use super::snapshots::{SampleRequest, Snapshots};
+use crate::arch;
+use crate::engine::activity::{Account, Pauses, Schedule};
+use crate::engine::channel::Channel;
+use crate::engine::memory::{MapsReader, StackReader};
+use crate::engine::settings::Settings;
+use crate::model::observation::{Observation, Origin, Prewalker, Snapshot, Stack, Wait};
+use crate::model::record::{Costs, Disturbance, DisturbanceKind, StackEnd, State};
+use crate::model::{Pid, Tick};
+use crate::sys::clock;
+use crate::sys::memory::Remote;
+use crate::sys::proc::{Stat, Task};
+
+const FOREIGN: &str = "{} is a 32-bit process: it runs undisturbed, but has no stacks and its \
+    children are not followed; profile a 64-bit build";
+
+/// Everything that the backends share.
+pub struct Job {
+    pub settings: Settings,
+    pub schedule: Schedule,
+    pub channel: Arc<Channel>,
+    /// The command, if the sampler started one.
+    pub command: Option<Pid>,
+    pub has_command_ended: bool,
+    pub costs: Costs,
+    pub pauses: Pauses,
+    processes: FxHashMap<Pid, Process>,
+    /// Each thread's process.
+    pids: FxHashMap<Pid, Pid>,
+    maps_reader: MapsReader,
+    prewalker: Box<dyn Prewalker>,
+    name_checks: NameChecks,
+    warned: FxHashSet<&'static str>,
+}
+
+impl Job {
+    pub fn new(settings: Settings, channel: Arc<Channel>, prewalker: Box<dyn Prewalker>) -> Self {
+        Self {
+            schedule: Schedule::new(settings.period_ns),
+            settings,
+            channel,
+            command: None,
+            has_command_ended: false,
+            costs: Costs::default(),
+            pauses: Pauses::default(),
+            processes: FxHashMap::default(),
+            pids: FxHashMap::default(),
+            maps_reader: MapsReader::default(),
+            prewalker,
+            name_checks: NameChecks::default(),
+            warned: FxHashSet::default(),
+        }
+    }
+
+    pub fn elapsed(&self) -> u64 {
+        clock::now().saturating_sub(self.schedule.start)
+    }
+
+    pub fn pids(&self) -> Vec<Pid> {
+        self.processes.keys().copied().collect()
+    }
+
+    pub fn tids(&self) -> Vec<Pid> {
+        self.pids.keys().copied().collect()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.processes.is_empty()
+    }
+
+    pub fn has_process(&self, pid: Pid) -> bool {
+        self.processes.contains_key(&pid)
+    }
+
+    pub fn task(&self, tid: Pid) -> Option<Task> {
+        self.pids.get(&tid).map(|&pid| Task { pid, tid })
+    }
+
+    pub fn processes(&mut self) -> impl Iterator<Item = &mut Process> {
+        self.processes.values_mut()
+    }
+
+    pub fn process(&mut self, pid: Pid) -> Option<&mut Process> {
+        self.processes.get_mut(&pid)
+    }
+
+    pub fn process_of(&mut self, tid: Pid) -> Option<&mut Process> {
+        self.processes.get_mut(self.pids.get(&tid)?)
+    }
+
+    pub fn thread(&mut self, tid: Pid) -> Option<&mut Thread> {
+        self.process_of(tid)?.threads.get_mut(&tid)
+    }
+
+    pub fn account(&mut self, tid: Pid) -> Option<&mut Account> {
+        self.process_of(tid)?.runs.account(tid)
+    }
+
+    /// The snapshot that a thread is owed.
+    pub fn request(&mut self, tid: Pid) -> Option<SampleRequest> {
+        self.thread(tid)?.snapshots.request
+    }
+
+    /// The same, for a caller that is about to give it, with the tick that it must count from.
+    pub fn take_request(&mut self, tid: Pid) -> Option<SampleRequest> {
+        let snapshots = &mut self.thread(tid)?.snapshots;
+        let since = snapshots.next_since(0);
+        (snapshots.request.take()).map(|request| SampleRequest { since, ..request })
+    }
+
+    pub fn stack_reader(&mut self, tid: Pid) -> Option<StackReader<'_, Remote<'_>>> {
+        let process = self.processes.get_mut(self.pids.get(&tid)?)?;
+        let thread = process.threads.get_mut(&tid)?;
+        Some(StackReader {
+            memory: process.mappings.remote(thread.files.task),
+            hints: &mut thread.stack,
+            prewalker: self.prewalker.as_mut(),
+            maps: (process.pid, process.mappings.version()),
+        })
+    }
+
+    /// Brings the recorder's idea of the mappings up to date. Returns whether that took any time.
+    pub fn update_maps(&mut self, task: Task) -> bool {
+        let Some(process) = (self.processes.get_mut(&task.pid)).filter(|it| !it.is_foreign) else {
+            return false;
+        };
+        let has_worked = self.maps_reader.refresh(&mut process.mappings, task);
+        if let Some(news) = self.maps_reader.announce(&mut process.mappings, task) {
+            self.channel.send(news);
+        }
+        has_worked
+    }
+
+    /// Reads the mappings again if a thread is seen outside them.
+    pub fn find_code(&mut self, task: Task, pc: u64) {
+        if let Some(process) = (self.process(task.pid)).filter(|it| !it.mappings.has_code_at(pc)) {
+            process.mappings.mark_stale();
+            self.update_maps(task);
+        }
+    }
+
+    /// Adds a process with no threads yet. If its pid is known, this is an exec.
+    pub fn start_process(&mut self, pid: Pid, parent: Pid, name: String, origin: Origin) {
+        self.end_threads(pid);
+        let process = Process::new(pid, name.clone(), origin, self.settings.once);
+        self.processes.insert(pid, process);
+        self.channel.send(Observation::ProcessStarted {
+            pid,
+            parent,
+            name,
+            origin,
+            time_ns: self.elapsed(),
+        });
+    }
+
+    pub fn end_process(&mut self, pid: Pid) {
+        self.end_threads(pid);
+        if self.processes.remove(&pid).is_some() {
+            let time_ns = self.elapsed();
+            self.channel
+                .send(Observation::ProcessEnded { pid, time_ns });
+        }
+    }
+
+    fn end_threads(&mut self, pid: Pid) {
+        let threads = self
+            .processes
+            .get(&pid)
+            .map(|process| process.threads.keys());
+        let tids: Vec<Pid> = threads.into_iter().flatten().copied().collect();
+        tids.into_iter().for_each(|tid| self.end_thread(tid));
+    }
+
+    /// Adds a process that is running already, with no threads yet.
+    pub fn found_process(&mut self, pid: Pid, stat: &Stat) {
+        self.start_process(pid, stat.parent, stat.name.clone(), Origin::Found);
+    }
+
+    /// Without a `name`, the thread is one that was running already.
+    pub fn start_thread(&mut self, task: Task, name: Option<String>) {
+        self.end_thread(task.tid);
+        let Some(process) = self.processes.get_mut(&task.pid) else {
+            return;
+        };
+        let (Task { pid, tid }, now, is_new) = (task, clock::now(), name.is_some());
+        let name = name.unwrap_or_else(|| process.name.clone());
+        let tick = self.schedule.tick_at(now);
+        process.add_thread(task, name.clone(), tick);
+        self.pids.insert(tid, pid);
+        self.channel.send(Observation::ThreadStarted {
+            pid,
+            tid,
+            name,
+            tick,
+        });
+        if is_new {
+            self.note_run(tid);
+        }
+        if is_new && pid != tid {
+            self.name_checks.note_birth(tid, now);
+        }
+    }
+
+    pub fn end_thread(&mut self, tid: Pid) {
+        // It was asked for its stack, and never came back from the kernel.
+        if let Some(request) = self.take_request(tid) {
+            let no_stack = Stack::Missing(StackEnd::Root);
+            self.snapshot(tid, request.since, Wait::plain(State::Kernel), no_stack);
+        }
+        if let Some(process) = self.pids.remove(&tid).and_then(|pid| self.process(pid)) {
+            process.remove_thread(tid);
+            let tick = self.schedule.tick_at(clock::now());
+            self.channel.send(Observation::ThreadEnded { tid, tick });
+        }
+    }
+
+    pub fn mark_foreign(&mut self, pid: Pid) {
+        if let Some(process) = self.process(pid) {
+            process.is_foreign = true;
+        }
+        self.warn("32-bit", pid, FOREIGN);
+    }
+
+    /// Has every thread sampled afresh from this tick on.
+    pub fn restart_snapshots(&mut self, tick: Tick) {
+        for process in self.processes.values_mut() {
+            for (&tid, thread) in &mut process.threads {
+                thread.snapshots = Snapshots::new(tick);
+                process.runs.watch(tid);
+                (process.runs.account(tid).into_iter()).for_each(|it| it.set_resting(false));
+            }
+        }
+    }
+
+    /// Forgets what the recorder has been told of costs, counters and runs: a new capture begins.
+    pub fn begin_interval(&mut self) {
+        (self.costs, self.pauses) = Default::default();
+        for process in self.processes.values_mut() {
+            process.counters.reset();
+            (process.threads.values_mut()).for_each(|thread| thread.has_run = false);
+        }
+    }
+
+    /// Reads the names that are due, of threads that are asleep.
+    pub fn check_names(&mut self, now: u64) {
+        for tid in self.name_checks.due(now, &self.pids) {
+            if let Some(thread) = self.thread(tid).filter(|it| !it.snapshots.is_running())
+                && let Ok(stat) = thread.files.task.stat()
+            {
+                self.rename_in_retrospect(tid, &stat.name);
+            }
+        }
+    }
+
+    /// Returns whether the name is new.
+    pub fn rename(&mut self, tid: Pid, name: &str) -> bool {
+        let Some(thread) = self.thread(tid).filter(|thread| thread.name != name) else {
+            return false;
+        };
+        let name = name.to_owned();
+        thread.name.clone_from(&name);
+        self.channel.send(Observation::ThreadRenamed { tid, name });
+        true
+    }
+
+    /// A sleeping thread that another names has no new snapshot, so its last one gets the name.
+    pub fn rename_in_retrospect(&mut self, tid: Pid, name: &str) {
+        let sleeper = self
+            .thread(tid)
+            .filter(|thread| !thread.snapshots.is_running());
+        let latest = sleeper.and_then(|thread| thread.snapshots.latest().cloned());
+        if self.rename(tid, name)
+            && let Some((since, wait)) = latest
+        {
+            self.snapshot(tid, since, wait, Stack::Unchanged);
+        }
+    }
+
+    pub fn note_run(&mut self, tid: Pid) {
+        if (self.thread(tid)).is_some_and(|thread| !std::mem::replace(&mut thread.has_run, true)) {
+            self.channel.send(Observation::ThreadRan { tid });
+        }
+    }
+
+    /// Returns whether the stack was kept.
+    pub fn snapshot(&mut self, tid: Pid, since: Tick, wait: Wait, mut stack: Stack) -> bool {
+        let is_dropped = matches!(stack, Stack::Copied(_)) && !self.channel.has_room_for_stack();
+        if is_dropped {
+            stack = Stack::Missing(StackEnd::Dropped);
+            self.costs.dropped_stacks += 1;
+        }
+        let Some(thread) = self.thread(tid) else {
+            return false;
+        };
+        let has_own_stack = !matches!(stack, Stack::Unchanged);
+        thread.snapshots.note(since, wait.clone(), has_own_stack);
+        if let Some(account) = self.account(tid) {
+            account.set_running(wait.state.is_running());
+        }
+        self.channel.send(Observation::Snapshot(Snapshot {
+            tid,
+            since,
+            wait,
+            stack,
+        }));
+        !is_dropped
+    }
+
+    /// Counts a call whose result tracing has changed.
+    pub fn note_disturbance(&mut self, pid: Pid, kind: DisturbanceKind, number: i64) {
+        self.costs.cut_transfers += u64::from(kind.is_cut());
+        let (call, known) = (arch::describe_call(number), &mut self.costs.disturbances);
+        match (known.iter_mut()).find(|it| it.kind() == kind && it.call == call) {
+            Some(disturbance) => disturbance.count += 1,
+            None => known.push(Disturbance {
+                kind: kind.into(),
+                call,
+                count: 1,
+                pid,
+                process_name: (self.processes.get(&pid))
+                    .map_or_else(String::new, |it| it.name.clone()),
+            }),
+        }
+    }
+
+    /// Says something once for each `topic`. `{}` in the text stands for the process.
+    pub fn warn(&mut self, topic: &'static str, pid: Pid, text: &str) {
+        if self.warned.insert(topic) {
+            let name = self.processes.get(&pid).map_or("process", |p| &p.name);
+            let text = text.replacen("{}", &format!("{name} ({pid})"), 1);
+            self.channel.send(Observation::Warning(text));
+        }
+    }
+}

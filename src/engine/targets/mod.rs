@@ -1,0 +1,12 @@
+//! The job → process → thread tree: who is in it, and why someone is refused.
+
+mod job;
+mod name_checks;
+mod process;
+pub mod refusal;
+mod selection;
+mod snapshots;
+
+pub(super) use job::Job;
+pub use selection::Selection;
+pub(super) use snapshots::SampleRequest;

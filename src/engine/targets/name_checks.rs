@@ -1,0 +1,47 @@
+//! Decides whose name to read again. A thread that is named by another doesn't run, so nothing
+//! else would notice.
+
+use std::collections::VecDeque;
+
+use rustc_hash::FxHashMap;
+
+use crate::model::Pid;
+use crate::sys::clock::MILLISECOND;
+
+/// A new thread's name is read again after these times: its creator may name it while it sleeps.
+const AGES: [u64; 2] = [20 * MILLISECOND, 500 * MILLISECOND];
+/// Of the others, one is read in so many ticks.
+const TICKS_PER_NAME: u32 = 8;
+
+#[derive(Default)]
+pub struct NameChecks {
+    /// For each of `AGES`: threads and their times of birth.
+    newborn: [VecDeque<(Pid, u64)>; 2],
+    /// Threads that are still to be read in this round.
+    unread: Vec<Pid>,
+    ticks: u32,
+}
+
+impl NameChecks {
+    pub fn note_birth(&mut self, tid: Pid, now: u64) {
+        self.newborn[0].push_back((tid, now));
+    }
+
+    /// Called once a tick, with the living threads as keys.
+    pub fn due(&mut self, now: u64, living: &FxHashMap<Pid, Pid>) -> Vec<Pid> {
+        if self.unread.is_empty() {
+            self.unread.extend(living.keys());
+        }
+        self.ticks = (self.ticks + 1) % TICKS_PER_NAME;
+        let mut tids = Vec::from_iter(self.unread.pop_if(|_| self.ticks == 0));
+        for (round, age) in AGES.into_iter().enumerate() {
+            while let Some(born) = self.newborn[round].pop_front_if(|born| born.1 + age <= now) {
+                if living.contains_key(&born.0) {
+                    tids.push(born.0);
+                    (self.newborn.get_mut(round + 1).into_iter()).for_each(|it| it.push_back(born));
+                }
+            }
+        }
+        tids
+    }
+}

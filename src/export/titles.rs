@@ -1,0 +1,32 @@
+//! The headings of a profile.
+
+use crate::model::words::{counted, duration, shortened};
+use crate::profile::{Mode, Profile};
+
+/// Of a name in a table.
+pub const NAME_WIDTH: usize = 100;
+
+/// The command, and for how long it was watched.
+pub fn title(profile: &Profile, width: usize) -> String {
+    let command = shortened(&profile.command, width);
+    match profile.timed {
+        true => format!("{command} ({})", duration(profile.duration_ns)),
+        false => command.into_owned(),
+    }
+}
+
+/// What is counted, and how much of it there is.
+pub fn extent(profile: &Profile) -> String {
+    let samples = counted(profile.total(), "sample");
+    if !profile.timed {
+        return samples;
+    }
+    let time = match profile.view.mode {
+        Mode::Wall => "Wall time",
+        Mode::Cpu => "Running time",
+        Mode::Blocked => "Waiting time",
+    };
+    let rate = 1e9 / profile.period_ns as f64;
+    let threads = counted(profile.thread_count as u64, "thread");
+    format!("{time} of {threads}: {samples} at {rate:.0} Hz")
+}

@@ -1,0 +1,17 @@
+//! What a frame of a profile stands for.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum FrameKind {
+    User,
+    Kernel,
+    /// What the thread waits in or for, such as `[blocked: read]` or `[lock NAME held by THREAD]`.
+    Wait,
+    /// Any other remark, such as the reason why a stack ends.
+    Marker,
+}
+
+impl FrameKind {
+    pub fn is_code(self) -> bool {
+        matches!(self, Self::User | Self::Kernel)
+    }
+}

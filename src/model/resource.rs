@@ -1,0 +1,51 @@
+//! What a blocked thread waits on.
+
+use super::Pid;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum Resource {
+    #[default]
+    Unknown,
+    /// Any of these.
+    Files(Vec<OpenFile>),
+    /// So many descriptors that they are only counted.
+    ManyFiles(usize),
+    /// `None` for any child.
+    Child(Option<Pid>),
+    /// The owner is the thread that holds the word, if that looks like a pthread mutex.
+    Futex { address: u64, owner: Option<Pid> },
+}
+
+/// What a descriptor or a path refers to. Pipes and sockets go by their inodes.
+#[derive(Clone, Debug, PartialEq)]
+pub enum OpenFile {
+    Pipe(u64),
+    Socket(u64),
+    /// Such as `eventpoll`, with its descriptor.
+    Anonymous(String, i32),
+    Path(String),
+    Unknown(i32),
+}
+
+impl Resource {
+    /// In words, without a futex. `addresses` describes the socket with an inode.
+    pub fn describe(&self, mut addresses: impl FnMut(u64) -> Option<String>) -> String {
+        let describe = |file: &OpenFile| match file {
+            OpenFile::Pipe(inode) => format!("pipe:[{inode}]"),
+            OpenFile::Socket(inode) => match addresses(*inode) {
+                Some(addresses) => format!("socket:[{inode}] {addresses}"),
+                None => format!("socket:[{inode}]"),
+            },
+            OpenFile::Anonymous(kind, fd) => format!("{kind} (fd {fd})"),
+            OpenFile::Path(path) => path.clone(),
+            OpenFile::Unknown(fd) => format!("fd {fd}"),
+        };
+        match self {
+            Self::Unknown | Self::Futex { .. } => String::new(),
+            Self::Files(files) => Vec::from_iter(files.iter().map(describe)).join(", "),
+            Self::ManyFiles(count) => format!("{count} descriptors"),
+            Self::Child(Some(pid)) => format!("child {pid}"),
+            Self::Child(None) => "any child".to_owned(),
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! All that the recorder asks of the machine that its targets run on.
+
+use std::os::unix::fs::MetadataExt;
+use std::sync::{Arc, Weak};
+
+use rustc_hash::FxHashMap;
+
+use super::files;
+use super::sockets::Sockets;
+use crate::binary::{Binary, Root, Source};
+use crate::model::Pid;
+use crate::model::observation::Region;
+use crate::sys::budget::Budget;
+use crate::sys::clock::MILLISECOND;
+use crate::sys::files::Allowance;
+use crate::sys::maps;
+use crate::sys::memory::Remote;
+use crate::sys::proc::Task;
+
+/// A file's size and time of change, to notice it being overwritten.
+pub type Stamp = (u64, i64, i64);
+
+pub trait Host {
+    /// Up to `length` bytes of a live process.
+    fn code(&mut self, tid: Pid, address: u64, length: usize) -> Vec<u8>;
+    /// Its executable mappings now, unless they have been asked for too often.
+    fn mappings(&mut self, task: Task) -> Option<Vec<Region>>;
+    /// The file behind a mapping, unless its stamp is known.
+    fn file(
+        &mut self,
+        task: Task,
+        region: &Region,
+        is_known: &dyn Fn(Option<Stamp>) -> bool,
+    ) -> Option<MappedFile>;
+    fn vdso(&mut self) -> Option<Binary>;
+    /// Where a process would write the names of its generated code.
+    fn perf_map(&mut self, task: Task) -> (String, Source);
+    fn socket_addresses(&mut self, pid: Pid, inode: u64) -> Option<String>;
+}
+
+#[derive(Default)]
+pub struct MappedFile {
+    pub path: Vec<u8>,
+    pub stamp: Option<Stamp>,
+    pub binary: Option<Binary>,
+    pub root: Option<Arc<Root>>,
+    pub allowance: Option<Allowance>,
+}
+
+/// This machine, through `/proc`.
+pub struct ProcHost {
+    /// By mount namespace, device and inode.
+    roots: FxHashMap<[u64; 3], Weak<Root>>,
+    sockets: Sockets,
+    maps_budget: Budget,
+}
+
+impl ProcHost {
+    pub fn new() -> Self {
+        Self {
+            roots: FxHashMap::default(),
+            sockets: Sockets::default(),
+            maps_budget: Budget::new(100, 10 * MILLISECOND),
+        }
+    }
+
+    fn root(&mut self, task: Task) -> Option<Arc<Root>> {
+        let namespace = std::fs::metadata(task.path("ns/mnt")).map_or(0, |link| link.ino());
+        let directory = std::fs::metadata(task.path("root")).ok()?;
+        let key = [namespace, directory.dev(), directory.ino()];
+        self.roots.get(&key).and_then(Weak::upgrade).or_else(|| {
+            let root = Arc::new(Root::new(task.path("root").as_ref()).ok()?);
+            self.roots.retain(|_, root| root.strong_count() > 0);
+            self.roots.insert(key, Arc::downgrade(&root));
+            Some(root)
+        })
+    }
+}
+
+impl Host for ProcHost {
+    fn code(&mut self, tid: Pid, address: u64, length: usize) -> Vec<u8> {
+        Remote::of(tid).bytes(address, length)
+    }
+
+    fn mappings(&mut self, task: Task) -> Option<Vec<Region>> {
+        self.maps_budget.spend(|| maps::executable(task))?.ok()
+    }
+
+    fn file(
+        &mut self,
+        task: Task,
+        region: &Region,
+        is_known: &dyn Fn(Option<Stamp>) -> bool,
+    ) -> Option<MappedFile> {
+        let root = self.root(task);
+        let file = files::open_mapped(task, region, root.as_deref());
+        let metadata = file.as_ref().and_then(|file| file.metadata().ok());
+        let stamp = (metadata.as_ref()).map(|it| (it.len(), it.mtime(), it.mtime_nsec()));
+        let allowance = (!is_known(stamp)).then(Allowance::take_needed)?;
+        Some(MappedFile {
+            path: match metadata.is_some_and(|file| file.nlink() > 0) {
+                true => region.path.clone(),
+                false => files::plain_path(region).to_vec(),
+            },
+            stamp,
+            binary: match file {
+                Some(file) => files::read_binary(file, allowance.is_some()),
+                None => files::rebuilt_or_same(task, region, root.as_deref()),
+            },
+            root,
+            allowance,
+        })
+    }
+
+    fn vdso(&mut self) -> Option<Binary> {
+        files::vdso()
+    }
+
+    fn perf_map(&mut self, task: Task) -> (String, Source) {
+        let status = task.status().ok();
+        let pid = status.as_ref().and_then(|status| status.inner_pid());
+        let source = Source::Jit {
+            map: None,
+            root: self.root(task),
+            uid: status.and_then(|status| status.number("Uid")).unwrap_or(0),
+        };
+        (format!("/tmp/perf-{}.map", pid.unwrap_or(task.pid)), source)
+    }
+
+    fn socket_addresses(&mut self, pid: Pid, inode: u64) -> Option<String> {
+        self.sockets.addresses(pid, inode).map(str::to_owned)
+    }
+}

@@ -1,0 +1,59 @@
+//! Lends the recorder's tables to the engine, which must never wait for them.
+
+use std::hash::BuildHasher;
+use std::sync::{Arc, Mutex};
+
+use rustc_hash::{FxBuildHasher, FxHashMap};
+
+use crate::model::Pid;
+use crate::model::observation::{Memory, Prewalk, Prewalker};
+use crate::model::record::StackEnd;
+use crate::model::registers::Registers;
+use crate::unwind::{AddressSpace, Walker};
+
+/// Each process's latest address space, and the version of the mappings that it was made from.
+#[derive(Clone, Default)]
+pub struct Spaces(Arc<Mutex<FxHashMap<Pid, Versioned>>>);
+
+type Versioned = (u64, Arc<AddressSpace>);
+
+impl Spaces {
+    pub(super) fn publish(&self, pid: Pid, latest: Option<Versioned>) {
+        // The old one is dropped after the lock.
+        let _old = self.0.lock().map(|mut spaces| match latest {
+            Some(latest) => spaces.insert(pid, latest),
+            None => spaces.remove(&pid),
+        });
+    }
+}
+
+pub struct TablePrewalker {
+    spaces: Spaces,
+    walker: Walker,
+}
+
+impl TablePrewalker {
+    pub fn new(spaces: Spaces, walker: Walker) -> Self {
+        let walker = walker.hurried();
+        Self { spaces, walker }
+    }
+}
+
+impl Prewalker for TablePrewalker {
+    fn walk(
+        &mut self,
+        (pid, version): (Pid, u64),
+        registers: &Registers,
+        memory: &mut dyn Memory,
+    ) -> Option<Prewalk> {
+        let latest = self.spaces.0.try_lock().ok()?.get(&pid).cloned();
+        let (_, space) = latest.filter(|latest| latest.0 == version)?;
+        let walk = self.walker.walk(&space, registers, memory);
+        (walk.end != StackEnd::NotSampled).then(|| Prewalk {
+            end: walk.end,
+            top: walk.top,
+            fingerprint: (self.walker.stack_vouches_for(&space, &walk, memory))
+                .then(|| FxBuildHasher.hash_one((&walk.frames, walk.end))),
+        })
+    }
+}
