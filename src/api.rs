@@ -108,6 +108,12 @@ impl Capture {
     fn new(named: Named) -> Self {
         let mut warnings = Vec::from_iter(named.reader.warning().filter(|_| !named.is_live));
         let recording = named.reader.into_recording();
+        warnings.extend(
+            recording
+                .spans
+                .is_empty()
+                .then(|| "the recording holds no samples".to_owned()),
+        );
         warnings.extend(recording.costs.disturbance_warnings());
         warnings.extend(recording.warnings.iter().cloned().chain(named.warnings));
         Self {

@@ -143,16 +143,18 @@ fn by_end_name<S: Serializer>(end: &StackEnd, out: S) -> Result<S::Ok, S::Error>
 
 /// The functions at one address, innermost first.
 fn frames<'a>(recording: &'a Recording, node: &'a Node) -> impl Iterator<Item = Function> + 'a {
-    let name = recording.names.get(&(node.module, node.address));
-    let symbols = name
+    let symbols = recording
+        .symbols(node)
+        .into_owned()
         .into_iter()
-        .flat_map(|name| name.symbols.iter().enumerate().rev());
+        .enumerate()
+        .rev();
     symbols.map(|(depth, symbol)| Function {
-        function: symbol.name.clone(),
-        file: Some(symbol.file.clone()).filter(|file| !file.is_empty()),
+        function: symbol.name,
+        file: Some(symbol.file).filter(|file| !file.is_empty()),
         line: Some(symbol.line).filter(|&line| line != 0),
         inlined: depth > 0,
-        module: recording.modules[node.module as usize].file_name(),
+        module: recording.module_name(node),
         address: format!("{:#x}", node.address),
     })
 }

@@ -46,9 +46,9 @@ pub struct Summary {
     rings: Vec<Ring>,
     pub warnings: Vec<String>,
     pub files: Vec<String>,
-    /// Those of the warnings that say how the target's results changed.
+    /// The warnings that are given even when quiet: a target's results changed, or nothing was seen.
     #[serde(skip)]
-    pub disturbances: Vec<String>,
+    pub alarms: Vec<String>,
     /// The recording goes on.
     #[serde(skip)]
     pub is_interim: bool,
@@ -73,13 +73,13 @@ impl Summary {
             if let Input::Recording(recording) = input {
                 self.add_tasks(recording);
                 self.add_costs(recording);
-                self.disturbances
-                    .extend(recording.costs.disturbance_warnings());
-                self.warnings.extend(recording.costs.disturbance_warnings());
+                self.alarms.extend(recording.costs.disturbance_warnings());
                 self.warnings.extend(recording.warnings.iter().cloned());
                 self.warnings.extend(symbolize::advice(recording));
             }
         }
+        self.alarms.extend(profile.emptiness.iter().cloned());
+        self.warnings.splice(..0, self.alarms.iter().cloned());
         self.add_stacks(profile);
         (self.period_ns, self.duration_ns) = (profile.period_ns, profile.duration_ns);
         (self.samples, self.idle_samples) = (profile.total(), profile.idle_total());

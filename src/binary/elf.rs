@@ -33,7 +33,8 @@ pub struct Binary {
 }
 
 enum Content {
-    File(File),
+    /// With the offset at which the ELF file begins in it.
+    File(File, u64),
     Memory(Vec<u8>),
 }
 
@@ -61,11 +62,45 @@ pub struct Section {
 impl Binary {
     /// Reads the headers of an open file.
     pub fn open(file: File) -> io::Result<Self> {
+        Self::open_at(file, 0)
+    }
+
+    /// Finds the library that is stored whole in a file such as a zip, and has code at `offset`.
+    pub fn open_inside(file: &File, offset: u64) -> Option<Self> {
+        // It can be mapped only if it begins at a page.
+        const PAGE: u64 = 4096;
+        const MOST_PAGES: usize = 1 << 16;
+        let starts = (1..=offset / PAGE)
+            .rev()
+            .take(MOST_PAGES)
+            .map(|page| page * PAGE);
+        let mut magic = [0; 4];
+        let mut starts =
+            starts.filter(|&at| file.read_exact_at(&mut magic, at).is_ok() && magic == *b"\x7fELF");
+        starts.find_map(|start| {
+            let binary = Self::open_at(file.try_clone().ok()?, start).ok()?;
+            binary.bias(&(0..PAGE), offset).map(|_| binary)
+        })
+    }
+
+    /// Where it begins in the file that holds it.
+    pub fn start(&self) -> u64 {
+        match self.content {
+            Content::File(_, start) => start,
+            Content::Memory(_) => 0,
+        }
+    }
+
+    fn open_at(file: File, start: u64) -> io::Result<Self> {
         let metadata = file.metadata()?;
         let modified_ns = (metadata.mtime() as u64)
             .wrapping_mul(1_000_000_000)
             .wrapping_add(metadata.mtime_nsec() as u64);
-        Self::parse(Content::File(file), metadata.len(), modified_ns)
+        Self::parse(
+            Content::File(file, start),
+            metadata.len().saturating_sub(start),
+            modified_ns,
+        )
     }
 
     /// Reads the headers of an image in memory, such as the vdso.
@@ -167,9 +202,9 @@ impl Binary {
         bytes.try_reserve_exact(length as usize).ok()?;
         match &self.content {
             Content::Memory(all) => bytes.extend(all.get(offset as usize..end as usize)?),
-            Content::File(file) => {
+            Content::File(file, start) => {
                 bytes.resize(length as usize, 0);
-                file.read_exact_at(&mut bytes, offset).ok()?;
+                file.read_exact_at(&mut bytes, start + offset).ok()?;
             }
         }
         Some(bytes)
@@ -221,6 +256,7 @@ impl Binary {
     /// Linkers such as lld let segments share a page of the file, so the offset alone doesn't
     /// say which segment is mapped: it is the executable one that the mapping overlaps most.
     pub fn bias(&self, mapped: &Range<u64>, file_offset: u64) -> Option<u64> {
+        let file_offset = file_offset.checked_sub(self.start())?;
         let mapped_end = file_offset.saturating_add(mapped.end.saturating_sub(mapped.start));
         let overlap = |segment: &Segment| {
             let end = segment.file_offset.saturating_add(segment.file_size);
@@ -230,6 +266,24 @@ impl Binary {
         let segment = candidates.max_by_key(|segment| (segment.executable, overlap(segment)))?;
         let address_of_offset_0 = segment.address.wrapping_sub(segment.file_offset);
         Some((mapped.start.wrapping_sub(file_offset)).wrapping_sub(address_of_offset_0))
+    }
+
+    /// If there is code within `length` bytes of a link-time address: the address's offset in the
+    /// file, and the first address of that code.
+    pub fn offset_of_code(&self, address: u64, length: u64) -> Option<(u64, u64)> {
+        self.segments
+            .iter()
+            .filter(|it| it.executable)
+            .find_map(|segment| {
+                let first = address.max(segment.address);
+                let is_inside =
+                    first - address < length && first - segment.address < segment.file_size;
+                let offset = segment
+                    .file_offset
+                    .checked_add(first - segment.address)?
+                    .checked_add(self.start())?;
+                Some((offset.checked_sub(first - address)?, first)).filter(|_| is_inside)
+            })
     }
 
     /// Whether a link-time address is in one of the file's segments, `.bss` included.

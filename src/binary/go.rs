@@ -35,6 +35,8 @@ pub struct GoTable {
 /// What the unwinder needs to know at one address of a Go function.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct GoFrame {
+    /// The function's first address.
+    pub entry: u64,
     /// How far sp is below its value at the function's entry.
     pub sp_delta: u64,
     /// The function is the root of its stack (`TOPFRAME`).
@@ -128,6 +130,7 @@ impl GoTable {
             flags => flags,
         };
         Some(GoFrame {
+            entry: function.start,
             sp_delta,
             is_root: flags & TOPFRAME != 0,
             switches_stacks: flags & SPWRITE != 0,
@@ -168,24 +171,43 @@ impl GoTable {
         }
     }
 
-    /// Searches the index: pairs of an address and a record's offset, and then the end address.
+    /// Whether all the functions would lie in code, if their addresses counted from `start`.
+    fn fits_text_at(&self, binary: &Binary, start: u64) -> bool {
+        let ends = [0, self.header.function_count]
+            .map(|index| start.checked_add(self.word(self.index_entry(index))?));
+        binary.segments.iter().any(|segment| {
+            let holds = |end: u64| end.wrapping_sub(segment.address) <= segment.memory_size;
+            segment.executable && ends.iter().all(|end| end.is_some_and(holds))
+        })
+    }
+
+    /// The index has pairs of an address and a record's offset, and then the end address.
+    fn index_entry(&self, index: usize) -> usize {
+        self.header.functions + index * 2 * self.word_size()
+    }
+
+    fn start(&self, index: usize) -> Option<u64> {
+        Some(
+            self.word(self.index_entry(index))?
+                .wrapping_add(self.text_start),
+        )
+    }
+
     fn function(&self, address: u64) -> Option<Function> {
-        let entry = |index: usize| self.header.functions + index * 2 * self.word_size();
-        let start = |index| Some(self.word(entry(index))?.wrapping_add(self.text_start));
         let (mut low, mut high) = (0, self.header.function_count);
-        if !(start(low)?..start(high)?).contains(&address) {
+        if !(self.start(low)?..self.start(high)?).contains(&address) {
             return None;
         }
         while high - low > 1 {
             let middle = low.midpoint(high);
-            match start(middle)? <= address {
+            match self.start(middle)? <= address {
                 true => low = middle,
                 false => high = middle,
             }
         }
-        let record = u32_at(&self.bytes, entry(low) + self.word_size())? as usize;
+        let record = u32_at(&self.bytes, self.index_entry(low) + self.word_size())? as usize;
         Some(Function {
-            start: start(low)?,
+            start: self.start(low)?,
             fields: self.header.functions + record + self.word_size(),
         })
     }

@@ -2,6 +2,7 @@
 
 pub mod bytes;
 mod call_frames;
+mod code;
 mod compression;
 mod elf;
 mod go;
@@ -12,6 +13,7 @@ mod symbols;
 mod tests;
 
 pub use call_frames::{CallFrames, Description};
+pub use code::function_length;
 pub use elf::Binary;
 pub use go::GoTable;
 pub use root::Root;

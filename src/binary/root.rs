@@ -70,6 +70,7 @@ fn reopen_regular(handle: &OwnedFd) -> io::Result<File> {
         return Err(io::Error::other("not a regular file"));
     }
     File::open(format!("/proc/self/fd/{}", handle.as_raw_fd()))
+        .inspect_err(crate::sys::files::note_failure)
 }
 
 #[cfg(test)]

@@ -17,6 +17,8 @@ pub enum Source {
     Jit {
         /// The map, if it existed while the process did. Its mount may be gone by now.
         map: Option<Arc<File>>,
+        /// The maps of the processes that it was forked from, each with its size then.
+        inherited: Vec<(u64, Arc<File>)>,
         root: Option<Arc<Root>>,
         /// The process's user. A map that belongs to another user, root aside, is not its own.
         uid: u32,

@@ -151,6 +151,7 @@ impl Assembler {
                 name.module = self.modules.get(name.module)?;
                 name.symbols.first()?;
                 (name.symbols.iter_mut()).for_each(|at| clean([&mut at.name, &mut at.file]));
+                (name.folded.iter_mut().chain([&mut name.callee])).for_each(|it| clean([it]));
                 recording.names.insert((name.module, name.address), name);
             }
             Record::Stopped(_) => self.is_stopped = true,

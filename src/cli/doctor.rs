@@ -1,15 +1,17 @@
 //! `sampler doctor`: tries each thing that the sampler needs.
 
+use std::io::ErrorKind;
 use std::process::ExitCode;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 
 use super::terminal;
 use crate::engine::perf;
 use crate::engine::targets::refusal;
 use crate::model::Pid;
 use crate::model::text::printable;
-use crate::sys::proc::Task;
+use crate::session;
+use crate::sys::proc::{Task, TaskFiles};
 use crate::sys::socket::Socket;
 use crate::sys::{files, proc};
 
@@ -32,10 +34,17 @@ pub fn doctor(pid: Option<Pid>) -> Result<ExitCode> {
     };
     let mut findings = vec![finding("/proc", true, proc_is_mounted())];
     if refusal::has_proc() {
-        let child = refusal::try_ptrace(None).map(|()| "a command can be traced".to_owned());
+        let child = refusal::try_ptrace(None).and_then(|()| trial_run());
+        let can_run = child.is_ok();
         findings.extend([
             finding("run", true, child),
-            finding("attach", false, yama()),
+            finding(
+                "attach",
+                false,
+                can_run
+                    .then(yama)
+                    .unwrap_or_else(|| Err(anyhow!("it fails as run does"))),
+            ),
             finding("schedstat", false, schedstat()),
             finding("open files", false, open_files()),
             finding("pidfd_getfd", false, sockets()),
@@ -79,9 +88,20 @@ fn proc_is_mounted() -> Result<String> {
     Ok("mounted".to_owned())
 }
 
+fn trial_run() -> Result<String> {
+    session::trial().context(
+        "ptrace is allowed, but a trial recording failed; if this is a sandbox \
+        such as gVisor, profile outside it",
+    )?;
+    Ok("a command can be traced, and its running and blocked stacks are read".to_owned())
+}
+
 fn yama() -> Result<String> {
-    refusal::try_ptrace(None).map_err(|_| anyhow::anyhow!("ptrace is refused, as for run"))?;
     if refusal::has_ptrace_capability() {
+        ensure!(
+            refusal::can_read_others_files(),
+            "another user's process can be traced, but not read while it waits; add CAP_DAC_READ_SEARCH"
+        );
         return Ok("any user's process can be traced".to_owned());
     }
     let scope = proc::kernel_setting("yama/ptrace_scope").unwrap_or(0);
@@ -125,6 +145,14 @@ fn perf_engine(pid: Option<Pid>) -> Result<String> {
 }
 
 fn target(pid: Pid) -> Result<String> {
-    refusal::try_ptrace(Some(refusal::check_target(pid)?))?;
+    let task = Task::leader(refusal::check_target(pid)?);
+    refusal::try_ptrace(Some(task.pid))?;
+    let is_refused = TaskFiles::new(task)
+        .entry()
+        .is_err_and(|it| it.kind() == ErrorKind::PermissionDenied);
+    ensure!(
+        !is_refused,
+        refusal::explain_unreadable(task).replacen("{}", "it", 1)
+    );
     Ok("can be traced".to_owned())
 }

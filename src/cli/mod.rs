@@ -50,6 +50,9 @@ impl fmt::Display for Shown {
 
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
+    if let Some(status) = crate::session::be_trial_child() {
+        return status;
+    }
     // A file that grows too large is then an error like a full disk.
     signals::set_ignored(Signal::SIGXFSZ, true);
     execute(Arguments::parse().command).unwrap_or_else(|error| {

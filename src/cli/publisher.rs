@@ -102,7 +102,7 @@ impl Publisher {
         if !self.quiet {
             print(&summary);
         } else {
-            (summary.disturbances.iter()).for_each(|text| terminal::warn(text));
+            (summary.alarms.iter()).for_each(|text| terminal::warn(text));
         }
         written_files
     }

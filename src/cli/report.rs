@@ -94,6 +94,7 @@ pub fn diff(arguments: Diff) -> Result<()> {
             terminal::say(&format!("Wrote {destination}"));
         }
     }
+    (before.emptiness.iter().chain(&after.emptiness)).for_each(|it| terminal::warn(it));
     let warnings = loader
         .summary
         .warnings

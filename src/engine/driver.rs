@@ -16,7 +16,11 @@ use crate::model::observation::{Observation, Prewalker};
 use crate::model::record::{Costs, Mark};
 use crate::model::{Pid, Tick};
 use crate::sys::clock::{self, MILLISECOND, SECOND};
+use crate::sys::files;
 use crate::sys::spawn::Gate;
+
+const OUT_OF_DESCRIPTORS: &str = "the sampler ran out of file descriptors, so processes, stacks or \
+    names may be missing; raise `ulimit -Hn`";
 
 /// What to sample.
 pub enum Subject {
@@ -252,6 +256,9 @@ impl Driver {
     }
 
     fn send_costs(&mut self) {
+        if files::has_run_out() {
+            self.job.warn("descriptors", 0, OUT_OF_DESCRIPTORS);
+        }
         let pauses = &self.job.pauses;
         self.costs_sent_at = clock::now();
         self.job.channel.send(Observation::Costs(Box::new(Costs {

@@ -3,20 +3,17 @@
 
 use super::backend::Backend;
 use super::blocked;
-use super::targets::{Job, SampleRequest};
+use super::targets::{Job, SampleRequest, refusal};
 use crate::arch::{CALL_ARGUMENTS, SP};
 use crate::model::observation::{Stack, StackCopy, Wait};
 use crate::model::record::{StackEnd, State};
 use crate::model::registers::Registers;
 use crate::model::{Pid, Tick};
-use crate::sys::clock;
 use crate::sys::proc::{KernelEntry, Stat, Task};
+use crate::sys::{clock, files};
 
 /// How often a thread that keeps waking during the copy is tried.
 const ATTEMPTS: usize = 3;
-
-const NOT_DUMPABLE: &str = "{} is not dumpable, so its blocked threads can't be read; \
-    run the sampler as root or with CAP_SYS_PTRACE";
 
 /// One look at one thread.
 struct Look<'a> {
@@ -51,8 +48,15 @@ impl Look<'_> {
     /// `None` if the thread has ended.
     fn attempt(&mut self, attempt: usize) -> Option<Outcome> {
         let Task { pid, tid } = self.task;
-        let stat = self.job.thread(tid)?.files.stat().ok();
-        let Some(stat) = stat.filter(|stat| !matches!(stat.state, b'Z' | b'X')) else {
+        let stat = self.job.thread(tid)?.files.stat();
+        if stat.as_ref().is_err_and(files::is_shortage) {
+            self.snapshot(
+                Wait::plain(State::Running),
+                Stack::Missing(StackEnd::NotSampled),
+            );
+            return Some(Outcome::Done);
+        }
+        let Some(stat) = stat.ok().filter(|stat| !matches!(stat.state, b'Z' | b'X')) else {
             self.backend.settle(self.job, tid);
             self.job.end_thread(tid);
             return None;
@@ -80,7 +84,8 @@ impl Look<'_> {
             Ok(Some(entry)) => return self.sample_blocked(entry, state, attempt == ATTEMPTS),
             Err(error) => {
                 if error.kind() == std::io::ErrorKind::PermissionDenied {
-                    self.job.warn("dumpable", pid, NOT_DUMPABLE);
+                    self.job
+                        .warn("unreadable", pid, &refusal::explain_unreadable(self.task));
                 }
                 StackEnd::UnreadableStack
             }

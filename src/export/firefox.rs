@@ -11,7 +11,7 @@ use super::Format;
 use super::counters::Series;
 use super::firefox_tables::{CATEGORIES, Tables};
 use crate::model::record::{CounterKind, Mark};
-use crate::model::text::{hex, printable_bytes};
+use crate::model::text::hex;
 use crate::profile::{Interner, LoadedModule, ProcessTracks, Profile, Track};
 
 pub const FORMAT: Format = Format {
@@ -123,7 +123,7 @@ fn meta(profile: &Profile) -> Value {
 }
 
 fn library(loaded: &LoadedModule) -> Value {
-    let (name, path) = (&loaded.name, printable_bytes(&loaded.module.path));
+    let (name, path) = (&loaded.name, &loaded.path);
     // A Breakpad id is the build id's first 16 bytes, read as a little-endian GUID, and an age.
     let order = [3, 2, 1, 0, 5, 4, 7, 6, 8, 9, 10, 11, 12, 13, 14, 15];
     let guid = order.map(|at| loaded.module.build_id.get(at).copied().unwrap_or(0));

@@ -1,5 +1,6 @@
 //! LLVM's symbolizer markup: each process's modules and mappings, then its raw backtraces.
 
+use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 use super::Format;
@@ -19,8 +20,7 @@ fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
             let problem = "markup needs addresses, which folded stacks lack; give the capture";
             return Err(io::Error::other(problem));
         };
-        let mut context = Context::new(recording, process);
-        context.declare(&[], out)?;
+        let mut context = Context::new(recording, process, out)?;
         for track in &process.tracks {
             for slice in &track.slices {
                 context.cover(slice, out)?;
@@ -45,79 +45,113 @@ fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
 struct Context<'p> {
     recording: &'p Recording,
     process: &'p ProcessTracks<'p>,
-    /// Of the modules that have a build id, which is all that markup can name.
-    mappings: Vec<&'p Mapping>,
-    declared: Vec<&'p Mapping>,
+    /// By module and link-time start. Only modules with a build id, which is all that markup can name.
+    mappings: BTreeMap<(u32, u64), &'p Mapping>,
+    /// By run-time start. They may not overlap.
+    declared: BTreeMap<u64, &'p Mapping>,
+    declared_modules: Interner<u32>,
 }
 
 impl<'p> Context<'p> {
-    fn new(recording: &'p Recording, process: &'p ProcessTracks) -> Self {
-        let mut mappings = process.mappings.clone();
-        mappings.retain(|it| {
-            it.start < it.end && !recording.modules[it.module as usize].build_id.is_empty()
-        });
-        Self {
+    fn new(
+        recording: &'p Recording,
+        process: &'p ProcessTracks,
+        out: &mut dyn Write,
+    ) -> io::Result<Self> {
+        let mut context = Self {
             recording,
             process,
-            mappings,
-            declared: Vec::new(),
+            mappings: BTreeMap::new(),
+            declared: BTreeMap::new(),
+            declared_modules: Interner::default(),
+        };
+        context.reset(out)?;
+        for &mapping in &process.mappings {
+            if mapping.start < mapping.end
+                && !recording.modules[mapping.module as usize]
+                    .build_id
+                    .is_empty()
+            {
+                let key = (mapping.module, mapping.start.wrapping_sub(mapping.bias));
+                let known = context.mappings.entry(key).or_insert(mapping);
+                if mapping.end - mapping.start > known.end - known.start {
+                    *known = mapping;
+                }
+                context.declare(mapping, out)?;
+            }
         }
+        Ok(context)
     }
 
-    /// Declares afresh if the stack is in a library that took the place of a declared one.
+    /// Declares what a stack needs, afresh if a library has taken the place of a declared one.
     fn cover(&mut self, slice: &Slice, out: &mut dyn Write) -> io::Result<()> {
-        let frames = || self.recording.frames(slice.node);
-        let is_hidden =
-            |node| find(&self.declared, node).is_none() && find(&self.mappings, node).is_some();
-        if !frames().any(is_hidden) {
-            return Ok(());
+        let frames = self.recording.frames(slice.node);
+        let needed = Vec::from_iter(frames.filter_map(|node| self.find(node)));
+        if needed
+            .iter()
+            .any(|it| self.declared_over(it).is_some_and(|other| other != *it))
+        {
+            self.reset(out)?;
         }
-        let needed: Interner<_> = frames()
-            .filter_map(|node| find(&self.mappings, node))
-            .collect();
-        self.declare(&Vec::from_iter(needed), out)
+        needed.into_iter().try_for_each(|it| self.declare(it, out))
     }
 
-    /// Mappings may not overlap, so those in `first` win over the others.
-    fn declare(&mut self, first: &[&'p Mapping], out: &mut dyn Write) -> io::Result<()> {
-        writeln!(out, "{{{{{{reset}}}}}}")?;
+    fn reset(&mut self, out: &mut dyn Write) -> io::Result<()> {
+        (self.declared, self.declared_modules) = Default::default();
+        element(out, format_args!("reset"))?;
         writeln!(
             out,
             "process pid={} {}",
             self.process.pid,
             inert(self.process.name)
-        )?;
-        self.declared.clear();
-        let mut modules = Interner::default();
-        for &mapping in first.iter().chain(&self.mappings) {
-            let overlaps = |it: &&Mapping| it.start < mapping.end && mapping.start < it.end;
-            if self.declared.iter().any(overlaps) {
-                continue;
-            }
-            self.declared.push(mapping);
-            let (id, is_new) = modules.insert_full(mapping.module);
-            if is_new {
-                let module = &self.recording.modules[mapping.module as usize];
-                let name = printable_bytes(&module.path).replace([':', '{', '}'], "_");
-                element(
-                    out,
-                    format_args!("module:{id}:{name}:elf:{}", hex(&module.build_id)),
-                )?;
-            }
-            let (start, size) = (mapping.start, mapping.end - mapping.start);
-            let relative = start.wrapping_sub(mapping.bias);
+        )
+    }
+
+    /// Does nothing if its place is taken.
+    fn declare(&mut self, mapping: &'p Mapping, out: &mut dyn Write) -> io::Result<()> {
+        if self.declared_over(mapping).is_some() {
+            return Ok(());
+        }
+        self.declared.insert(mapping.start, mapping);
+        let (id, is_new) = self.declared_modules.insert_full(mapping.module);
+        if is_new {
+            let module = &self.recording.modules[mapping.module as usize];
+            let name = printable_bytes(&module.path).replace([':', '{', '}'], "_");
             element(
                 out,
-                format_args!("mmap:{start:#x}:{size:#x}:load:{id}:rx:{relative:#x}"),
+                format_args!("module:{id}:{name}:elf:{}", hex(&module.build_id)),
             )?;
         }
-        Ok(())
+        let (start, size) = (mapping.start, mapping.end - mapping.start);
+        let relative = start.wrapping_sub(mapping.bias);
+        element(
+            out,
+            format_args!("mmap:{start:#x}:{size:#x}:load:{id}:rx:{relative:#x}"),
+        )
+    }
+
+    fn declared_over(&self, mapping: &Mapping) -> Option<&'p Mapping> {
+        let (_, &last) = self.declared.range(..mapping.end).next_back()?;
+        (last.end > mapping.start).then_some(last)
+    }
+
+    fn find(&self, node: &Node) -> Option<&'p Mapping> {
+        // A mapping that was split leaves a few that begin inside it.
+        const MOST_NESTED: usize = 16;
+        let before = self
+            .mappings
+            .range((node.module, 0)..=(node.module, node.address));
+        let mut nearest = before.rev().take(MOST_NESTED).map(|(_, &mapping)| mapping);
+        nearest.find(|it| (it.start..it.end).contains(&node.address.wrapping_add(it.bias)))
     }
 
     fn write_backtrace(&self, slice: &Slice, out: &mut dyn Write) -> io::Result<()> {
         for (depth, node) in self.recording.frames(slice.node).enumerate() {
-            let Some(mapping) = find(&self.declared, node) else {
-                let module = self.recording.modules[node.module as usize].file_name();
+            let Some(mapping) = self
+                .find(node)
+                .filter(|&it| self.declared_over(it) == Some(it))
+            else {
+                let module = self.recording.module_name(node);
                 writeln!(out, "   #{depth}    {}+{:#x}", inert(&module), node.address)?;
                 continue;
             };
@@ -131,12 +165,6 @@ impl<'p> Context<'p> {
         let marker = slice.end.marker();
         marker.map_or(Ok(()), |marker| writeln!(out, "   {marker}"))
     }
-}
-
-fn find<'p>(mappings: &[&'p Mapping], node: &Node) -> Option<&'p Mapping> {
-    mappings.iter().copied().find(|it| {
-        it.module == node.module && (it.start..it.end).contains(&node.address.wrapping_add(it.bias))
-    })
 }
 
 fn element(out: &mut dyn Write, content: std::fmt::Arguments) -> io::Result<()> {

@@ -8,7 +8,6 @@ use super::perfetto_schema::{self as schema, InternedData, Packet, Text, TrackDe
 use super::wire::write_field;
 use super::{Format, ensure_at_most};
 use crate::model::record::Mark;
-use crate::model::text::printable_bytes;
 use crate::profile::{FrameKind, ProcessTracks, Profile, Slice, StackId, Track};
 
 pub const FORMAT: Format = Format {
@@ -80,9 +79,7 @@ fn names_and_mappings(profile: &Profile) -> InternedData {
     }
     for index in 0..profile.modules.len().max(1) {
         let (iid, loaded) = (index as u64 + 1, profile.modules.get(index));
-        let path = loaded
-            .map(|it| printable_bytes(&it.module.path))
-            .unwrap_or_default();
+        let path = loaded.map(|it| it.path.clone()).unwrap_or_default();
         let build_id = loaded.map(|it| &it.module.build_id[..]).unwrap_or_default();
         let place = loaded
             .and_then(|it| it.mapping)

@@ -8,7 +8,8 @@ use prost::Message;
 use super::Format;
 use super::pprof_schema as schema;
 use super::wire::write_field;
-use crate::model::text::{hex, printable_bytes};
+use crate::model::record::TRUNCATED;
+use crate::model::text::hex;
 use crate::profile::{Interner, Profile, Row};
 
 pub const FORMAT: Format = Format {
@@ -17,7 +18,13 @@ pub const FORMAT: Format = Format {
 };
 
 fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
-    write_rows(profile, &profile.rows, profile.start_unix_ns, out)
+    write_rows(
+        profile,
+        &profile.rows,
+        profile.start_unix_ns,
+        usize::MAX,
+        out,
+    )
 }
 
 /// An uncompressed pprof of some of the profile's rows, with only what they refer to.
@@ -25,6 +32,7 @@ pub fn write_rows(
     profile: &Profile,
     rows: &[Row],
     start_unix_ns: u64,
+    deepest: usize,
     out: &mut dyn Write,
 ) -> io::Result<()> {
     let mut tables = Tables {
@@ -33,7 +41,7 @@ pub fn write_rows(
         locations: Interner::default(),
     };
     for row in rows {
-        write_field(out, schema::SAMPLE, &tables.sample(row))?;
+        write_field(out, schema::SAMPLE, &tables.sample(row, deepest))?;
     }
     tables.write_locations(out)?;
     tables.write_mappings(out)?;
@@ -43,7 +51,7 @@ pub fn write_rows(
 struct Tables<'p> {
     profile: &'p Profile<'p>,
     strings: Interner<String>,
-    /// The frames that share each address, innermost first.
+    /// The frames that share each address, innermost first. None stand for the marker of a cut.
     locations: Interner<Vec<u32>>,
 }
 
@@ -53,10 +61,11 @@ impl Tables<'_> {
         known.unwrap_or_else(|| self.strings.insert_full(text.to_owned()).0) as u64
     }
 
-    fn sample(&mut self, row: &Row) -> schema::Sample {
+    fn sample(&mut self, row: &Row, deepest: usize) -> schema::Sample {
         let stacks = &self.profile.stacks;
-        let frames: Vec<u32> = stacks.frame_ids(row.stack).collect();
+        let (frames, is_cut) = stacks.innermost(row.stack, deepest);
         let locations = frames.split_inclusive(|&frame| !stacks.frame(frame).inlined);
+        let locations = locations.chain(is_cut.then_some(&[][..]));
         let location_id = locations.map(|frames| {
             let known = self.locations.get_index_of(frames);
             1 + known.unwrap_or_else(|| self.locations.insert_full(frames.to_vec()).0) as u64
@@ -99,21 +108,23 @@ impl Tables<'_> {
         let stacks = &self.profile.stacks;
         let mut functions = Interner::default();
         for (id, frames) in (1..).zip(&self.locations) {
-            let lines = frames.iter().map(|&frame| {
-                let frame = stacks.frame(frame);
-                schema::Line {
-                    function_id: 1 + functions.insert_full((frame.function, frame.file)).0 as u64,
-                    line: frame.line,
-                }
+            let frames = Vec::from_iter(frames.iter().map(|&frame| stacks.frame(frame)));
+            let places = frames
+                .iter()
+                .map(|it| (stacks.text(it.function), stacks.text(it.file), it.line));
+            let marker = frames.is_empty().then_some((TRUNCATED, "", 0));
+            let lines = places.chain(marker).map(|(name, file, line)| schema::Line {
+                function_id: 1 + functions.insert_full((name, file)).0 as u64,
+                line,
             });
-            let frame = stacks.frame(frames[0]);
-            let mapping = frame
-                .module
-                .and_then(|it| self.profile.modules[it as usize].mapping);
+            let (module, address) = frames
+                .first()
+                .map_or((None, 0), |it| (it.module, it.address));
+            let mapping = module.and_then(|it| self.profile.modules[it as usize].mapping);
             let location = schema::Location {
                 id,
-                mapping_id: frame.module.unwrap_or(0).into(),
-                address: frame.address.wrapping_add(mapping.map_or(0, |it| it.bias)),
+                mapping_id: module.unwrap_or(0).into(),
+                address: address.wrapping_add(mapping.map_or(0, |it| it.bias)),
                 line: lines.collect(),
             };
             write_field(out, schema::LOCATION, &location)?;
@@ -121,8 +132,8 @@ impl Tables<'_> {
         for (id, (name, file)) in (1..).zip(functions) {
             let function = schema::Function {
                 id,
-                name: self.string(stacks.text(name)),
-                filename: self.string(stacks.text(file)),
+                name: self.string(name),
+                filename: self.string(file),
             };
             write_field(out, schema::FUNCTION, &function)?;
         }
@@ -132,8 +143,9 @@ impl Tables<'_> {
     fn write_mappings(&mut self, out: &mut dyn Write) -> io::Result<()> {
         let mut have_lines: BTreeMap<u32, bool> = BTreeMap::new();
         for frames in &self.locations {
-            let frame = self.profile.stacks.frame(frames[0]);
-            if let Some(module) = frame.module {
+            if let Some(frame) = frames.first().map(|&id| self.profile.stacks.frame(id))
+                && let Some(module) = frame.module
+            {
                 *have_lines.entry(module).or_default() |= frame.line != 0;
             }
         }
@@ -150,7 +162,7 @@ impl Tables<'_> {
                 memory_start: loaded.mapping.map_or(0, |it| it.start),
                 memory_limit: loaded.mapping.map_or(u64::MAX, |it| it.end),
                 file_offset: loaded.mapping.map_or(0, |it| it.file_offset),
-                filename: self.string(&printable_bytes(&loaded.module.path)),
+                filename: self.string(&loaded.path),
                 build_id: self.string(&hex(&loaded.module.build_id)),
                 has_functions: true,
                 has_filenames: has_lines,

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use super::counters::Series;
 use super::{Format, ensure_at_most};
 use crate::model::Pid;
-use crate::model::record::Mark;
+use crate::model::record::{Mark, TRUNCATED};
 use crate::profile::{Interner, ProcessTracks, Profile, Track};
 
 pub const FORMAT: Format = Format {
@@ -19,8 +19,9 @@ const JIT_ADDRESSES: u64 = 0xe000_0000_0000_0000;
 /// Readers take a time of 0 for none.
 const START_NS: u64 = 1_000_000_000;
 const MOST_BYTES: u64 = 4 << 30;
-// A record's length has 16 bits.
-const DEEPEST_STACK: usize = 8000;
+/// Its reader drops a stack of over 1,024 frames, of which one is the thread.
+const DEEPEST_STACK: usize = 1023;
+/// A record's length has 16 bits.
 const LONGEST_TEXT: usize = 4000;
 const HEADER_BYTES: usize = 24;
 
@@ -119,9 +120,12 @@ impl<'p> Capture<'p> {
         // The format has no thread names, so the name is the outermost frame.
         let thread = Some(track.name).filter(|&name| name != process.name);
         for slice in &track.slices {
-            let frames = stacks.frames_of(slice.stack).take(DEEPEST_STACK);
+            let (frames, is_cut) = stacks.innermost(slice.stack, DEEPEST_STACK);
+            let names = frames
+                .into_iter()
+                .map(|id| stacks.text(stacks.frame(id).label));
             let mut addresses = Vec::new();
-            for name in frames.map(|frame| stacks.text(frame.label)).chain(thread) {
+            for name in names.chain(is_cut.then_some(TRUNCATED)).chain(thread) {
                 addresses.extend(self.address_of(name)?.to_le_bytes());
             }
             let depth = (addresses.len() as u32 / 8).to_le_bytes();

@@ -25,6 +25,8 @@ pub struct Folded {
     trie: Trie,
     /// By node of the trie.
     counts: Vec<f64>,
+    /// Some stack does not end in a number.
+    has_plain_line: bool,
 }
 
 /// What the text of a frame says.
@@ -63,6 +65,11 @@ pub fn read_folded(name: &str, source: impl Read) -> Result<Folded> {
             folded.add_line(line).with_context(place)?;
         }
     }
+    ensure!(
+        folded.has_plain_line || folded.counts.is_empty(),
+        "{name} has two counts on each line, as differential folded stacks do; give the profiles \
+        that they were made from"
+    );
     Ok(folded)
 }
 
@@ -83,6 +90,12 @@ impl Folded {
             let shown: String = printable_bytes(line).chars().take(60).collect();
             bail!("expected a stack and a count, such as \"main;work 12\", but found \"{shown}\"");
         };
+        let mut words = stack.trim_ascii().rsplitn(2, u8::is_ascii_whitespace);
+        self.has_plain_line |= words
+            .next()
+            .and_then(parse_count)
+            .and(words.next())
+            .is_none();
         let mut node = Trie::ROOT;
         for frame in split_frames(stack.trim_ascii()) {
             let (id, is_new) = self.frames.insert_full(printable_bytes(frame));

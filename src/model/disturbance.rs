@@ -20,19 +20,20 @@ impl Costs {
 
 impl fmt::Display for Disturbance {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        const GUARD: &str = "`run --guard-calls` or --engine perf prevents that";
+        const GUARD: &str =
+            "`sampler run --guard-calls` or `sampler attach --engine perf` prevents that";
         let (cause, effect, remedy) = match self.kind() {
             DisturbanceKind::CutByStop => ("a stop cut", "short", GUARD),
             DisturbanceKind::CutByIgnoredSignal => (
                 "an ignored signal, which wakes only a traced thread, cut",
                 "short",
-                "--engine perf prevents that",
+                "--engine perf, for `sampler attach` or `run`, prevents that",
             ),
             DisturbanceKind::Failed => ("tracing made", "fail with EINTR", GUARD),
             DisturbanceKind::FailedAgain => (
                 "tracing made",
                 "fail with EINTR, since its timeout can't be read,",
-                "allow pidfd_getfd if it is on a socket, or use --engine perf",
+                "allow pidfd_getfd if it is on a socket, or use `sampler attach --engine perf`",
             ),
         };
         let (call, name) = (printable(&self.call), printable(&self.process_name));

@@ -288,6 +288,9 @@ pub struct Sample {
     pub activity: u32,
 }
 
+/// The outermost frame of a stack that was too deep to keep whole.
+pub const TRUNCATED: &str = "[truncated]";
+
 /// Why a stack has no further frame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Enumeration)]
 #[repr(i32)]
@@ -340,7 +343,7 @@ impl StackEnd {
     pub fn marker(self) -> Option<String> {
         match self.error() {
             Some(reason) => Some(format!("[unwind error: {reason}]")),
-            None => (self == Self::Truncated).then(|| "[truncated]".to_owned()),
+            None => (self == Self::Truncated).then(|| TRUNCATED.to_owned()),
         }
     }
 }
@@ -474,6 +477,13 @@ pub struct Name {
     /// No name was found: the one symbol is a stand-in such as `libz.so.1+0x3a40`.
     #[prost(bool, tag = "4")]
     pub nameless: bool,
+    /// If the machine function's code serves several, which its name lists: all of those. The
+    /// first is the one that the place in the source belongs to.
+    #[prost(string, repeated, tag = "5")]
+    pub folded: Vec<String>,
+    /// If the call at this address led to such code: the function that it names. Empty if unknown.
+    #[prost(string, tag = "6")]
+    pub callee: String,
 }
 
 /// A function, and the place in it that was executing.

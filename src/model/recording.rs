@@ -1,11 +1,16 @@
 //! A capture in memory.
 
+use std::borrow::Cow;
+
 use rustc_hash::FxHashMap;
 
 use super::Tick;
 use super::record::{
-    Activity, Costs, Counter, Header, Mapping, Mark, Module, Name, Node, Process, StackEnd, Thread,
+    Activity, Costs, Counter, Header, Mapping, Mark, Module, ModuleKind, Name, Node, Process,
+    StackEnd, Symbol, Thread,
 };
+
+pub const JIT: &str = "[jit]";
 
 /// Everything that a capture says.
 ///
@@ -79,9 +84,60 @@ impl Recording {
         let find = |id: u32| self.nodes.get(id as usize).filter(|_| id != 0);
         std::iter::successors(find(node), move |node| find(node.parent))
     }
+
+    pub fn name(&self, node: &Node) -> Option<&Name> {
+        self.names.get(&(node.module, node.address))
+    }
+
+    /// Where a frame's code is shared by several functions: which of them its caller called.
+    pub fn called_among_folded(&self, node: &Node) -> Option<usize> {
+        let candidates = Some(&self.name(node)?.folded).filter(|it| !it.is_empty())?;
+        let caller = self.name(self.frames(node.parent).next()?)?;
+        candidates.iter().position(|it| *it == caller.callee)
+    }
+
+    /// The machine function of a frame, then each function inlined into the one before.
+    pub fn symbols(&self, node: &Node) -> Cow<'_, [Symbol]> {
+        let Some(name) = self.name(node) else {
+            return Cow::default();
+        };
+        let mut symbols = Cow::from(&name.symbols);
+        if let Some(called) = self.called_among_folded(node) {
+            let function = &mut symbols.to_mut()[0];
+            function.name.clone_from(&name.folded[called]);
+            // The place is in the one function whose code was kept.
+            if called > 0 {
+                (function.file, function.line) = Default::default();
+            }
+        }
+        symbols
+    }
+
+    /// What to call the place of a frame's code. Generated code with no name is in no map.
+    pub fn module_name(&self, node: &Node) -> String {
+        let module = &self.modules[node.module as usize];
+        match module.kind() == ModuleKind::Jit && self.name(node).is_none_or(|it| it.nameless) {
+            true => JIT.to_owned(),
+            false => module.file_name(),
+        }
+    }
 }
 
 impl Module {
+    pub fn is_c_library(&self) -> bool {
+        let starts = [
+            "libc.so",
+            "libc-",
+            "libm.so",
+            "libm-",
+            "libpthread",
+            "ld-musl",
+            "ld-linux",
+        ];
+        let name = self.file_name();
+        starts.iter().any(|start| name.starts_with(start))
+    }
+
     /// The last part of the path, safe to print.
     pub fn file_name(&self) -> String {
         let name = self.path.rsplit(|&byte| byte == b'/').next();

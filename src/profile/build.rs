@@ -72,6 +72,7 @@ impl<'a> Profile<'a> {
             idle_thread_count: 0,
             total: 0,
             warnings: Vec::new(),
+            emptiness: Vec::new(),
         }
     }
 
@@ -146,6 +147,14 @@ impl<'a> Profile<'a> {
                     "{flag} does nothing to folded stacks; give the capture instead"
                 ));
             }
+        }
+        for input in inputs.iter().filter(|input| !input.has_samples()) {
+            self.emptiness.push(match input {
+                Input::Folded(folded) => format!("{} holds no samples", folded.name),
+                Input::Recording(_) => "the recording holds no samples: it was paused, or the \
+                    target ended within a period; for a short one, raise --rate"
+                    .to_owned(),
+            });
         }
         if self.total == 0 && inputs.iter().any(Input::has_samples) {
             self.warn("the view leaves no samples; loosen its filters or its --mode".to_owned());

@@ -64,6 +64,8 @@ pub struct Profile<'a> {
     /// The threads that have time in the profile.
     pub thread_count: usize,
     pub idle_thread_count: usize,
+    /// A warning for each input that has no samples.
+    pub emptiness: Vec<String>,
     total: u64,
     warnings: Vec<String>,
 }
@@ -71,7 +73,9 @@ pub struct Profile<'a> {
 /// A module, and one of the places where a process had it.
 pub struct LoadedModule<'a> {
     pub module: &'a Module,
-    /// The last part of its path.
+    /// Safe to print.
+    pub path: String,
+    /// The last part of that.
     pub name: String,
     pub mapping: Option<&'a Mapping>,
 }

@@ -15,7 +15,8 @@ pub struct Resolver<'a> {
     no_inline: bool,
     /// For each way in which stacks end, the stack of each node; `Stacks::EMPTY` until needed.
     by_node: FxHashMap<StackEnd, Vec<StackId>>,
-    by_address: FxHashMap<(u32, u64), Box<[u32]>>,
+    /// By module, address, and which of the functions there was called.
+    by_address: FxHashMap<(u32, u64, Option<usize>), Box<[u32]>>,
 }
 
 impl<'a> Resolver<'a> {
@@ -74,7 +75,11 @@ impl<'a> Resolver<'a> {
     }
 
     fn frames_at(&mut self, stacks: &mut Stacks, node: &Node) -> &[u32] {
-        let key = (node.module, node.address);
+        let key = (
+            node.module,
+            node.address,
+            self.recording.called_among_folded(node),
+        );
         if !self.by_address.contains_key(&key) {
             let frames = self.make_frames(stacks, node);
             self.by_address.insert(key, frames);
@@ -88,8 +93,9 @@ impl<'a> Resolver<'a> {
             ModuleKind::Kernel => FrameKind::Kernel,
             _ => FrameKind::User,
         };
-        let symbols = match self.recording.names.get(&(node.module, node.address)) {
-            Some(name) if !name.symbols.is_empty() => name.symbols.as_slice(),
+        let named = self.recording.symbols(node);
+        let symbols = match &*named {
+            symbols @ [_, ..] => symbols,
             _ => &[Symbol {
                 name: match node.module {
                     0 => format!("{:#x}", node.address),

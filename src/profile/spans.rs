@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::blame::Blamer;
 use super::filter::StackFilter;
@@ -11,8 +11,9 @@ use super::resolve::Resolver;
 use super::wait::{activity, describe_wait, owner_of};
 use super::{Doing, LoadedModule, Profile, Row, Slice, StackId};
 use crate::model::Tick;
-use crate::model::record::{Module, StackEnd};
-use crate::model::recording::{Recording, Span};
+use crate::model::record::{Module, ModuleKind, StackEnd};
+use crate::model::recording::{JIT, Recording, Span};
+use crate::model::text::printable_bytes;
 
 /// Stands for the row of a stack that the view filters out.
 const HIDDEN: u32 = u32::MAX;
@@ -47,10 +48,20 @@ pub fn add_recording<'a>(
 }
 
 fn loaded_modules<'a>(recording: &'a Recording) -> Vec<LoadedModule<'a>> {
-    let unmapped = |module: &'a Module| LoadedModule {
-        module,
-        name: module.file_name(),
-        mapping: None,
+    let names = recording.names.values().filter(|name| !name.nameless);
+    let named: FxHashSet<u32> = names.map(|name| name.module).collect();
+    let unmapped = |module: &'a Module| {
+        // Generated code with no name is in no map.
+        let path = match module.kind() == ModuleKind::Jit && !named.contains(&module.id) {
+            true => JIT.to_owned(),
+            false => printable_bytes(&module.path),
+        };
+        LoadedModule {
+            module,
+            name: path.rsplit('/').next().unwrap_or_default().to_owned(),
+            path,
+            mapping: None,
+        }
     };
     let mut modules: Vec<_> = recording.modules.iter().map(unmapped).collect();
     for mapping in &recording.mappings {

@@ -42,6 +42,14 @@ impl Stacks {
         }
     }
 
+    /// A stack's frames, innermost first, and whether they were cut to fit in `most` with a marker.
+    pub fn innermost(&self, stack: StackId, most: usize) -> (Vec<u32>, bool) {
+        let mut frames: Vec<u32> = self.frame_ids(stack).take(most.saturating_add(1)).collect();
+        let is_cut = frames.len() > most;
+        frames.truncate(most - usize::from(is_cut));
+        (frames, is_cut)
+    }
+
     pub fn text(&self, id: TextId) -> &str {
         &self.texts[id as usize]
     }

@@ -136,7 +136,7 @@ impl RecordingBuilder {
             module: 1,
             address,
             symbols: symbols.collect(),
-            nameless: false,
+            ..Name::default()
         };
         self.recording.names.insert((1, address), name);
         address

@@ -14,15 +14,17 @@ use crate::export::write_pprof_rows;
 use crate::model::text::printable;
 use crate::profile::Profile;
 
-// Pyroscope's default limits for one pprof, and for its labels.
+/// Pyroscope's default burst is 2 MiB, so a larger profile could never pass, and two of these can.
+const MOST_BYTES: usize = 1 << 20;
+// Its default limits for one pprof, and for its labels.
 const MOST_SAMPLES: usize = 16_000;
-const MOST_BYTES: usize = 4 << 20;
+const DEEPEST_STACK: usize = 1000;
 const LONGEST_NAME: usize = 1024;
 const LONGEST_VALUE: usize = 2048;
 /// Of its 30, the rest are for the labels that we and the server add.
 const MOST_LABELS: usize = 20;
 /// Bounds the memory of one queued profile.
-const MOST_PARTS: usize = 64;
+const MOST_PARTS: usize = 256;
 
 const SERVICE: &str = "service_name";
 /// The labels that a profile's samples carry.
@@ -89,7 +91,7 @@ pub fn bodies(profile: &Profile, labels: &Labels) -> Result<Vec<Vec<u8>>> {
         let time_ns = start_ns.saturating_add(bodies.len() as u64 * 1_000_000);
         let mut room = vec![0; MOST_BYTES];
         let mut unused = room.as_mut_slice();
-        let fits = write_pprof_rows(profile, rows, time_ns, &mut unused).is_ok();
+        let fits = write_pprof_rows(profile, rows, time_ns, DEEPEST_STACK, &mut unused).is_ok();
         let length = MOST_BYTES - unused.len();
         ensure!(
             (fits || rows.len() > 1) && bodies.len() + parts.len() < MOST_PARTS,

@@ -17,6 +17,8 @@ use crate::sys::maps;
 use crate::sys::memory::Remote;
 use crate::sys::proc::Task;
 
+const MOST_FOREBEARS: usize = 4;
+
 /// A file's size and time of change, to notice it being overwritten.
 pub type Stamp = (u64, i64, i64);
 
@@ -32,6 +34,10 @@ pub trait Host {
         region: &Region,
         is_known: &dyn Fn(Option<Stamp>) -> bool,
     ) -> Option<MappedFile>;
+    /// The library inside the file, such as a zip, that a mapping is of.
+    fn file_inside(&mut self, task: Task, region: &Region) -> Option<Binary>;
+    /// The mappings of files that are next below and above anonymous memory.
+    fn neighbours(&mut self, task: Task, region: &Region) -> Vec<Region>;
     fn vdso(&mut self) -> Option<Binary>;
     /// Where a process would write the names of its generated code.
     fn perf_map(&mut self, task: Task) -> (String, Source);
@@ -53,6 +59,7 @@ pub struct ProcHost {
     roots: FxHashMap<[u64; 3], Weak<Root>>,
     sockets: Sockets,
     maps_budget: Budget,
+    listing_budget: Budget,
 }
 
 impl ProcHost {
@@ -60,6 +67,7 @@ impl ProcHost {
         Self {
             roots: FxHashMap::default(),
             sockets: Sockets::default(),
+            listing_budget: Budget::new(100, 100 * MILLISECOND),
             maps_budget: Budget::new(100, 10 * MILLISECOND),
         }
     }
@@ -112,22 +120,69 @@ impl Host for ProcHost {
         })
     }
 
+    fn file_inside(&mut self, task: Task, region: &Region) -> Option<Binary> {
+        let file = files::open_mapped(task, region, self.root(task).as_deref())?;
+        Binary::open_inside(&file, region.file_offset)
+    }
+
+    fn neighbours(&mut self, task: Task, region: &Region) -> Vec<Region> {
+        let all = self
+            .listing_budget
+            .spend(|| maps::readable(task).ok())
+            .flatten();
+        let files = Vec::from_iter(
+            all.into_iter()
+                .flatten()
+                .filter(|it| it.inode != 0 && it.range != region.range),
+        );
+        let next = files.partition_point(|it| it.range.start < region.range.start);
+        files
+            .into_iter()
+            .take(next + 1)
+            .skip(next.saturating_sub(1))
+            .collect()
+    }
+
     fn vdso(&mut self) -> Option<Binary> {
         files::vdso()
     }
 
     fn perf_map(&mut self, task: Task) -> (String, Source) {
-        let status = task.status().ok();
-        let pid = status.as_ref().and_then(|status| status.inner_pid());
+        let root = self.root(task);
+        let forebears = std::iter::successors(Some(task), |&child| forked_from(child)).skip(1);
+        let inherited = forebears.take(MOST_FOREBEARS).filter_map(|parent| {
+            let file = root.as_ref()?.open(perf_map_path(parent).as_ref()).ok()?;
+            Some((file.metadata().ok()?.len(), Arc::new(file)))
+        });
         let source = Source::Jit {
             map: None,
-            root: self.root(task),
-            uid: status.and_then(|status| status.number("Uid")).unwrap_or(0),
+            inherited: inherited.collect(),
+            root,
+            uid: task
+                .status()
+                .ok()
+                .and_then(|it| it.number("Uid"))
+                .unwrap_or(0),
         };
-        (format!("/tmp/perf-{}.map", pid.unwrap_or(task.pid)), source)
+        (perf_map_path(task), source)
     }
 
     fn socket_addresses(&mut self, pid: Pid, inode: u64) -> Option<String> {
         self.sockets.addresses(pid, inode).map(str::to_owned)
     }
+}
+
+fn perf_map_path(task: Task) -> String {
+    let pid = task.status().ok().and_then(|status| status.inner_pid());
+    format!("/tmp/perf-{}.map", pid.unwrap_or(task.pid))
+}
+
+/// The parent, if the child is a copy of it: an exec would have put its stack elsewhere.
+fn forked_from(child: Task) -> Option<Task> {
+    let stat = Task::leader(child.pid)
+        .stat()
+        .ok()
+        .filter(|it| it.is_copy_of_parent && it.stack_start != 0)?;
+    let parent = Task::leader(stat.parent);
+    (parent.stat().ok()?.stack_start == stat.stack_start).then_some(parent)
 }

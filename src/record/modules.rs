@@ -15,6 +15,10 @@ use crate::sys::files::Allowance;
 use crate::sys::proc::Task;
 use crate::unwind::Image;
 
+/// Nobody moves less code than this, and a JIT makes many small mappings.
+const SMALLEST_MOVED: u64 = 64 << 10;
+const COMPARED: u64 = 256;
+
 #[derive(Default)]
 pub struct Modules {
     entries: FxHashMap<u32, HeldModule>,
@@ -26,6 +30,8 @@ pub struct Modules {
 enum Key {
     /// A device and an inode, as mappings give them.
     File((u32, u32), u64),
+    /// In the module with this id, at this offset.
+    Inside(u32, u64),
     Vdso,
     Kernel,
     /// The generated code of the process with this id.
@@ -131,31 +137,85 @@ impl Modules {
         })
     }
 
-    /// The module that a process, which has this id in the capture, has mapped in a region.
+    /// The module that a process, which has this id in the capture, has in a region, and the offset
+    /// in its file at which the region begins.
     pub fn mapped(
         &mut self,
         host: &mut dyn Host,
         task: Task,
         process: u32,
         region: &Region,
-    ) -> u32 {
+    ) -> (u32, u64) {
+        const SHARED_MEMORY: [&[u8]; 4] = [b"/memfd:", b"/dev/", b"/SYSV", b"/anon_hugepage"];
         if region.path == b"[vdso]" {
-            return self.known_or(Key::Vdso, || {
-                HeldModule::elf(&region.path, host.vdso(), None)
-            });
+            let vdso = || HeldModule::elf(&region.path, host.vdso(), None);
+            return (self.known_or(Key::Vdso, vdso), region.file_offset);
         }
-        if region.inode != 0 {
-            let id = self.file(host, task, region);
-            let is_elf = (self.get(id)).is_some_and(|it| it.record.kind() == ModuleKind::Elf);
-            let shared_memory: [&[u8]; 4] = [b"/memfd:", b"/dev/", b"/SYSV", b"/anon_hugepage"];
-            if is_elf
-                || !shared_memory
-                    .iter()
-                    .any(|start| region.path.starts_with(start))
-            {
-                return id;
-            }
+        let is_memory =
+            region.inode == 0 || SHARED_MEMORY.iter().any(|it| region.path.starts_with(it));
+        let file = (region.inode != 0).then(|| self.file(host, task, region));
+        let elf = file.filter(|&id| self.bias(id, region).is_some());
+        let inside = || {
+            file.filter(|_| !is_memory)
+                .and_then(|id| self.inside(host, task, region, id))
+        };
+        if let Some(id) = elf.or_else(inside) {
+            return (id, region.file_offset);
         }
+        self.moved_from(host, task, region)
+            .unwrap_or_else(|| match file {
+                Some(id) if !is_memory => (id, region.file_offset),
+                _ => (self.jit(host, task, process), region.file_offset),
+            })
+    }
+
+    fn binary(&self, id: u32) -> Option<&Arc<Binary>> {
+        match &self.entries.get(&id)?.source {
+            Some(Source::Elf { binary, .. }) => Some(binary),
+            _ => None,
+        }
+    }
+
+    fn bias(&self, id: u32, region: &Region) -> Option<u64> {
+        self.binary(id)?.bias(&region.range, region.file_offset)
+    }
+
+    /// A library that is mapped straight out of an archive.
+    fn inside(
+        &mut self,
+        host: &mut dyn Host,
+        task: Task,
+        region: &Region,
+        archive: u32,
+    ) -> Option<u32> {
+        let (binary, path) = (
+            host.file_inside(task, region)?,
+            self.get(archive)?.record.path.clone(),
+        );
+        let key = Key::Inside(archive, binary.start());
+        Some(self.known_or(key, || HeldModule::elf(&path, Some(binary), None)))
+    }
+
+    /// The file whose code has been replaced by a copy at the same address, as for huge pages.
+    fn moved_from(
+        &mut self,
+        host: &mut dyn Host,
+        task: Task,
+        region: &Region,
+    ) -> Option<(u32, u64)> {
+        let (start, length) = (region.range.start, region.range.end - region.range.start);
+        let neighbours = (length >= SMALLEST_MOVED).then(|| host.neighbours(task, region))?;
+        neighbours.iter().find_map(|neighbour| {
+            let id = self.file(host, task, neighbour);
+            let (binary, bias) = (self.binary(id)?, self.bias(id, neighbour)?);
+            let (offset, code) = binary.offset_of_code(start.wrapping_sub(bias), length)?;
+            let original = binary.read_address(code, COMPARED)?;
+            (host.code(task.tid, code.wrapping_add(bias), original.len()) == original)
+                .then_some((id, offset))
+        })
+    }
+
+    fn jit(&mut self, host: &mut dyn Host, task: Task, process: u32) -> u32 {
         self.known_or(Key::Jit(process), || {
             let (path, source) = host.perf_map(task);
             HeldModule {

@@ -68,7 +68,7 @@ impl<S: Sink> Recorder<S> {
         host: Box<dyn Host>,
         walker: Walker,
         spaces: Spaces,
-        occupies_ptrace: bool,
+        watches_for_sanitizer: bool,
     ) -> Self {
         Self {
             journal,
@@ -79,7 +79,7 @@ impl<S: Sink> Recorder<S> {
             modules: Modules::default(),
             spaces,
             tally: Tally::default(),
-            watches_for_sanitizer: occupies_ptrace,
+            watches_for_sanitizer,
         }
     }
 
@@ -263,8 +263,13 @@ impl<S: Sink> Recorder<S> {
     pub(super) fn space_with(&mut self, task: Task, regions: Vec<Region>) -> Option<Space> {
         let LiveProcess { record, space, .. } = self.processes.get(&task.pid)?;
         Some(space.with(regions, |region| {
-            let module = (self.modules).mapped(self.host.as_mut(), task, record.id, region);
-            space::place(region, record.id, module, &mut self.modules)
+            let (module, file_offset) =
+                (self.modules).mapped(self.host.as_mut(), task, record.id, region);
+            let region = Region {
+                file_offset,
+                ..region.clone()
+            };
+            space::place(&region, record.id, module, &mut self.modules)
         }))
     }
 

@@ -35,6 +35,12 @@ impl Host for Machine {
     ) -> Option<MappedFile> {
         (!is_known(None)).then(MappedFile::default)
     }
+    fn file_inside(&mut self, _: Task, _: &Region) -> Option<Binary> {
+        None
+    }
+    fn neighbours(&mut self, _: Task, _: &Region) -> Vec<Region> {
+        Vec::new()
+    }
     fn vdso(&mut self) -> Option<Binary> {
         None
     }

@@ -16,12 +16,28 @@ use crate::model::observation::Observation;
 use crate::model::record::{Header, Record, Sink};
 use crate::record::{Journal, Recorder};
 use crate::sys::clock::{self, MILLISECOND, SECOND};
+use crate::sys::files;
 
 const BATCH_TIME: Duration = Duration::from_millis(100);
 const FLUSH_INTERVAL: u64 = 500 * MILLISECOND;
 const SWEEP_INTERVAL: u64 = 5 * SECOND;
 const CANNOT_WRITE: &str = "sampling ended early; make room for the capture, or choose another \
     place with -o";
+
+/// The engine never saw a process.
+#[derive(Debug)]
+pub struct NothingSeen;
+
+impl std::error::Error for NothingSeen {}
+
+impl std::fmt::Display for NothingSeen {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        out.write_str(
+            "nothing was recorded: the kernel never reported the command's start, as in a \
+            sandbox such as gVisor; `sampler doctor` says what works here",
+        )
+    }
+}
 
 /// A capture, and what is needed to name its frames.
 #[derive(Clone)]
@@ -32,6 +48,8 @@ pub struct Segment {
     pub sources: FxHashMap<u32, Source>,
     /// The latest place from which it can be read, and when that was written.
     pub restated: (Position, u64),
+    /// Why the capture of one interval stops short.
+    pub failure: Option<String>,
 }
 
 /// What other threads can see of a recorder at work.
@@ -60,6 +78,8 @@ pub struct Capturing {
     /// For the first capture.
     pub header: Header,
     pub captures: Captures,
+    /// There are intervals, so a failure to write ends only one of them.
+    pub is_continuous: bool,
 }
 
 impl Capturing {
@@ -70,7 +90,7 @@ impl Capturing {
         while !batch.iter().any(is_start) {
             match self.channel.receive(BATCH_TIME) {
                 Some(more) => batch.extend(more),
-                None => return Ok(()),
+                None => return Err(NothingSeen.into()),
             }
         }
         let (mut segment, journal) = self.open(0)?;
@@ -108,7 +128,7 @@ impl Capturing {
             if is_wanted || now - flushed_at >= FLUSH_INTERVAL {
                 flushed_at = now;
                 recorder.write_progress();
-                recorder.sink().flush().context(CANNOT_WRITE)?;
+                self.flush(recorder.sink(), segment)?;
                 if (self.captures.restate_every).is_some_and(|gap| now - segment.restated.1 >= gap)
                 {
                     segment.restated = (recorder.sink().position(), now);
@@ -147,24 +167,45 @@ impl Capturing {
     fn open(&mut self, first_tick: Tick) -> Result<(Segment, Journal<Writer>)> {
         let header = self.header_at(first_tick);
         let start_ns = header.start_monotonic_ns - self.header.start_monotonic_ns;
-        let segment = Segment {
-            file: Arc::new((self.captures.create)(header.start_unix_ns)?),
+        let created = (self.captures.create)(header.start_unix_ns);
+        // The writer copies it to its place if there is room by then.
+        let in_memory = |error| {
+            if first_tick > 0 {
+                Ok(files::in_memory()?)
+            } else {
+                Err(error)
+            }
+        };
+        let mut segment = Segment {
+            file: Arc::new(created.or_else(in_memory)?),
             start_unix_ns: header.start_unix_ns,
             sources: FxHashMap::default(),
             restated: (Position::default(), clock::now()),
+            failure: None,
         };
         let mut writer = Writer::new(segment.file.clone());
         writer.write(Record::Header(header));
-        writer.flush().context(CANNOT_WRITE)?;
+        self.flush(&mut writer, &mut segment)?;
         Ok((segment, Journal::new(writer, first_tick, start_ns)))
     }
 
     fn close(&mut self, recorder: &mut Recorder<Writer>, mut segment: Segment) -> Result<()> {
         recorder.write_progress();
         recorder.sink().write(Record::Stopped(true));
-        let flushed = recorder.sink().flush();
+        let flushed = self.flush(recorder.sink(), &mut segment);
         segment.sources = recorder.sources();
         (self.captures.deliver)(segment);
-        flushed.context(CANNOT_WRITE)
+        flushed
+    }
+
+    fn flush(&self, writer: &mut Writer, segment: &mut Segment) -> Result<()> {
+        let flushed = writer.flush();
+        segment.failure =
+            (flushed.as_ref().err().filter(|_| self.is_continuous)).map(ToString::to_string);
+        if self.is_continuous {
+            Ok(())
+        } else {
+            flushed.context(CANNOT_WRITE)
+        }
     }
 }

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::fs::{self, File, OpenOptions, Permissions};
 use std::io::{self, ErrorKind, Write};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -11,10 +11,13 @@ use anyhow::{Result, anyhow, ensure};
 use nix::unistd::{AccessFlags, eaccess};
 use tempfile::NamedTempFile;
 
+use crate::capture::{self, Reader};
 use crate::sys::files;
 
 const PRIVATE: u32 = 0o600;
 const ORDINARY: u32 = 0o666;
+/// With less than this, no recording would be worth beginning.
+const LEAST_ROOM: usize = 16 << 10;
 /// As many as the kernel follows.
 const MOST_LINKS: usize = 40;
 
@@ -67,11 +70,18 @@ impl Destination {
                 }
             }
             if let Self::File(path) = self {
-                temporary_beside(&resolved(path), PRIVATE)?;
+                with_room_beside(&resolved(path))?;
             }
             Ok(())
         };
-        attempt().map_err(|error| anyhow!("can't write {self}: {error}; choose another place"))
+        attempt().map_err(
+            |error: anyhow::Error| match error.downcast_ref::<io::Error>() {
+                Some(cause) if cause.raw_os_error().is_some() => {
+                    anyhow!("can't write {self}: {}", with_remedy(cause))
+                }
+                _ => anyhow!("can't write {self}: {error}; choose another place"),
+            },
+        )
     }
 
     pub fn write(&self, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
@@ -110,13 +120,9 @@ impl Destination {
     pub fn create_keeping_old(path: &Path) -> Result<File> {
         let path = resolved(path);
         let create = || {
+            let file = with_room_beside(&path)?;
             set_aside(&path)?;
-            OpenOptions::new()
-                .read(true)
-                .write(true)
-                .create_new(true)
-                .mode(PRIVATE)
-                .open(&path)
+            file.persist(&path).map_err(|failure| failure.error)
         };
         create().map_err(|error| anyhow!("can't write {}: {}", path.display(), with_remedy(&error)))
     }
@@ -129,6 +135,29 @@ impl fmt::Display for Destination {
             Self::Stream(path) | Self::File(path) => path.display().fmt(formatter),
         }
     }
+}
+
+/// Saves a capture whose own place can't be written, in the first of the usual places that can.
+pub fn rescue(capture: &File) -> Result<PathBuf> {
+    let attempt = |directory: PathBuf| -> io::Result<PathBuf> {
+        let mut builder = tempfile::Builder::new();
+        let mut file = builder
+            .prefix("rescued-")
+            .suffix(capture::ENDING)
+            .tempfile_in(directory)?;
+        files::copy_whole(capture, &mut file)?;
+        Ok(file.keep()?.1)
+    };
+    let places = [
+        std::env::temp_dir(),
+        "/var/tmp".into(),
+        ".".into(),
+        "/dev/shm".into(),
+    ];
+    let saved = places.into_iter().find_map(|place| attempt(place).ok());
+    saved.ok_or(anyhow!(
+        "the capture could not be saved anywhere else either; set TMPDIR"
+    ))
 }
 
 /// For a process that is about to end, perhaps in the middle of a write. No other can begin.
@@ -154,9 +183,32 @@ fn with_remedy(error: &io::Error) -> String {
     }
 }
 
+/// An empty private file, on a disk that has been seen to have room.
+fn with_room_beside(path: &Path) -> io::Result<NamedTempFile> {
+    let file = temporary_beside(path, PRIVATE)?;
+    match file.as_file().write_all_at(&[0; LEAST_ROOM], 0) {
+        // `ulimit -f` is found out when it matters.
+        Err(error) if error.kind() != ErrorKind::FileTooLarge => Err(error),
+        _ => file.as_file().set_len(0).map(|()| file),
+    }
+}
+
+/// A capture with no samples must not displace the one before it.
 fn set_aside(path: &Path) -> io::Result<()> {
+    let is_empty = |file: File| {
+        let is_small = file
+            .metadata()
+            .is_ok_and(|it| it.len() <= LEAST_ROOM as u64);
+        is_small
+            && Reader::open(file.into(), "")
+                .ok()
+                .is_none_or(|it| it.into_recording().spans.is_empty())
+    };
     let mut old = path.to_owned().into_os_string();
     old.push(".old");
+    if Path::new(&old).exists() && File::open(path).is_ok_and(is_empty) {
+        return Ok(());
+    }
     match fs::rename(path, old) {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
         other => other,
@@ -188,6 +240,7 @@ fn temporary_beside(path: &Path, mode: u32) -> io::Result<NamedTempFile> {
             ErrorKind::NotFound => {
                 io::Error::other(format!("there is no directory {}", directory.display()))
             }
+            ErrorKind::StorageFull => io::Error::from_raw_os_error(libc::ENOSPC),
             kind => kind.into(),
         })
 }

@@ -6,6 +6,7 @@ mod input;
 mod naming;
 pub mod products;
 pub mod rotation;
+mod trial;
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::Ordering::Relaxed;
@@ -17,10 +18,11 @@ use anyhow::{Context, Result, anyhow, ensure};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::signal::{SigSet, Signal};
 
-pub use self::capturing::{Captures, Segment};
+pub use self::capturing::{Captures, NothingSeen, Segment};
 use self::capturing::{Capturing, Live};
 pub use self::input::load;
 pub use self::naming::Named;
+pub use self::trial::{be_trial_child, trial};
 use crate::engine::targets::{Selection, refusal};
 use crate::engine::{self, Abilities, Channel, Order, Settings, Subject};
 use crate::model::record::Header;
@@ -69,12 +71,23 @@ pub fn prepare() -> Result<()> {
         refusal::has_proc(),
         "/proc is not mounted for this pid namespace; mount it"
     );
+    ensure_descriptors()?;
     files::reserve();
     // If it were ignored, the kernel would not say when a tracee stops.
     if signals::given().ignored.contains(Signal::SIGCHLD) {
         signals::set_ignored(Signal::SIGCHLD, false);
     }
     Ok(SigSet::from(Signal::SIGCHLD).thread_block()?)
+}
+
+/// Best called before anything is opened, which could fail with no more than EMFILE to show.
+pub fn ensure_descriptors() -> Result<()> {
+    let (free, needed) = (files::free(), files::FEWEST + 4);
+    ensure!(
+        free >= needed || !refusal::has_proc(),
+        "only {free} more files can be opened, and sampling needs {needed}; raise `ulimit -Hn`"
+    );
+    Ok(())
 }
 
 impl Plan {
@@ -147,10 +160,13 @@ impl Session {
             engine_tid,
             recorder: None,
         };
+        // A dump is over long before a sanitizer could mind.
+        let excludes_sanitizers = abilities.occupies_ptrace && !plan.settings.once;
         let capturing = Capturing {
             channel: session.channel.clone(),
             live: session.live.clone(),
             header: header(&plan, start_ns, abilities),
+            is_continuous: plan.settings.interval.is_some(),
             captures: plan.captures,
         };
         let to_engine = session.channel.clone();
@@ -159,7 +175,7 @@ impl Session {
                 let _guard = AtExit(|| to_engine.order(Order::Stop));
                 capturing.run(|journal| {
                     let host = Box::new(ProcHost::new());
-                    Recorder::new(journal, host, walker(), spaces, abilities.occupies_ptrace)
+                    Recorder::new(journal, host, walker(), spaces, excludes_sanitizers)
                 })
             },
         )?);
@@ -186,7 +202,7 @@ impl Session {
     pub fn finish(mut self) -> Result<()> {
         let sampled = self.wait_for_engine();
         self.channel.close();
-        join(self.recorder.take()).and(sampled)
+        sampled.and(join(self.recorder.take()))
     }
 
     /// Gives a way to get the capture so far, from any thread.

@@ -92,8 +92,9 @@ impl Retention {
             return;
         };
         let known = |path: PathBuf| identity(&path).map(|it| (path, it));
-        self.intervals
-            .push_back(files.into_iter().filter_map(known).collect());
+        let files = Vec::from_iter(files.into_iter().filter_map(known));
+        // An interval that was lost must not push a good one out.
+        self.intervals.extend((!files.is_empty()).then_some(files));
         let surplus = self.intervals.len().saturating_sub(most);
         for (path, was) in self.intervals.drain(..surplus).flatten() {
             if identity(&path) == Some(was) {

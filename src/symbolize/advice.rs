@@ -75,7 +75,7 @@ fn nameless_periods(
             let module = node.module as usize;
             // Every stack starts with a stripped libc's private functions, which nobody misses.
             let is_start_up = depth > 0 && frames.len() - depth <= 3;
-            let matters = !(is_start_up && is_libc(&recording.modules[module]));
+            let matters = !(is_start_up && recording.modules[module].is_c_library());
             if matters && name.is_some_and(|name| name.nameless) && counted_for[module] != stack {
                 counted_for[module] = stack;
                 periods[module] += weight;
@@ -85,12 +85,6 @@ fn nameless_periods(
     // Nobody can install names for the vdso, or for code in no module.
     let modules = recording.modules.iter().zip(periods).skip(1);
     modules.filter(|(module, periods)| *periods > 0 && module.path != b"[vdso]")
-}
-
-fn is_libc(module: &Module) -> bool {
-    let name = module.path.rsplit(|&byte| byte == b'/').next();
-    let starts: [&[u8]; 4] = [b"libc.so", b"libc-", b"libpthread", b"ld-musl"];
-    name.is_some_and(|name| starts.iter().any(|start| name.starts_with(start)))
 }
 
 /// Where the names are missing, and the remedy.

@@ -29,7 +29,7 @@ const CLONE_MARKS: [&str; 12] = [
 pub fn readable(raw: &[u8]) -> String {
     let raw = printable_bytes(raw);
     let name = without_clone_marks(&raw);
-    match rust(name) {
+    match rust(name).or_else(|| super::d::demangle(name)) {
         Some(demangled) => shorten(&printable(&demangled)),
         None if name.starts_with("_Z") => name.to_owned(),
         // glibc calls its own functions by hidden aliases, which is what DWARF records.
@@ -101,8 +101,14 @@ mod tests {
     use super::*;
     use crate::testing::for_all_damage;
 
-    const EXAMPLES: [(&str, &str); 10] = [
+    const EXAMPLES: [(&str, &str); 16] = [
         ("f", "f"),
+        ("_DYNAMIC", "_DYNAMIC"),
+        ("_Dmain", "D main"),
+        ("_D3app4Cart5totalMxFNaNbZi", "app.Cart.total"),
+        ("_D3app5outerFiAyaZ5innerMFZv", "app.outer.inner"),
+        ("_D3app__T3BoxTiVii3ZQm3getMFZi", "app.Box.get"),
+        ("_D3std5stdio__T7writelnTAyaZQnFNfQjZv", "std.stdio.writeln"),
         ("parse.part.0.cold", "parse"),
         ("__GI___clone", "__clone"),
         ("line\nbreak", "line\\x0abreak"),

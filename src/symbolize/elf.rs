@@ -11,14 +11,18 @@ use super::shorten::shorten_go;
 use super::symbol_table::SymbolTable;
 use super::{Answer, bare};
 use crate::binary::bytes::u32_at;
-use crate::binary::{Binary, CallFrames, GoTable, RawSymbols};
+use crate::binary::{Binary, CallFrames, GoTable, RawSymbols, function_length};
 use crate::model::record::Symbol;
 use crate::model::text::{printable, printable_bytes};
+
+const LARGEST_SIZELESS: u64 = 16 << 10;
 
 /// A file and its debug file. Each table beyond the symbols is parsed when first needed.
 pub struct ElfNames {
     binary: Arc<Binary>,
     is_vdso: bool,
+    /// Its functions have aliases with unrelated names, such as `htonl` and `ntohl`.
+    is_system_library: bool,
     debug_file: Option<Found>,
     symbols: SymbolTable,
     go: Option<GoTable>,
@@ -40,6 +44,7 @@ impl ElfNames {
         let tables = [full, RawSymbols::dynamic(&binary)];
         Some(Self {
             is_vdso: search.module.path == b"[vdso]",
+            is_system_library: search.module.is_c_library() || search.module.path == b"[vdso]",
             symbols: SymbolTable::new(tables.into_iter().flatten().collect()),
             go: GoTable::load(&binary),
             dwarf: OnceCell::new(),
@@ -55,12 +60,13 @@ impl ElfNames {
         if let Some(symbols) = self.go_symbols(address).or_else(|| self.stub(address)) {
             return Answer::Named(symbols);
         }
-        let load = || Dwarf::load(self.debug_file.as_ref()?, search);
-        let dwarf = self.dwarf.get_or_init(load).as_ref();
-        let mut symbols = dwarf.map_or(Vec::new(), |dwarf| dwarf.symbols(address, search));
+        let mut symbols = self
+            .dwarf(search)
+            .map_or(Vec::new(), |dwarf| dwarf.symbols(address, search));
         if symbols.is_empty() {
             symbols.push(Symbol::default());
         }
+        let described = symbols[0].name.clone();
         // The symbol table knows the aliases, and the scopes that DWARF's plain names leave out.
         if let Some(name) = self.symbol(address) {
             symbols[0].name = readable(name);
@@ -70,7 +76,34 @@ impl ElfNames {
             return Answer::Nameless { start };
         }
         symbols.retain(|symbol| !symbol.name.is_empty());
-        Answer::Named(symbols)
+        match self.folded(address, &described) {
+            candidates if candidates.len() > 1 => Answer::Folded(symbols, candidates),
+            _ => Answer::Named(symbols),
+        }
+    }
+
+    /// The function that DWARF says is called by the instruction at an address.
+    pub fn callee(&self, address: u64, search: &mut Search) -> Option<String> {
+        self.dwarf(search)?.callee(address, search)
+    }
+
+    fn dwarf(&self, search: &mut Search) -> Option<&Dwarf> {
+        let load = || Dwarf::load(self.debug_file.as_ref()?, search);
+        self.dwarf.get_or_init(load).as_ref()
+    }
+
+    /// The functions whose code is at an address, the one that DWARF describes first.
+    fn folded(&self, address: u64, described: &str) -> Vec<String> {
+        let found = self
+            .symbols
+            .covering(address)
+            .filter(|_| !self.is_system_library);
+        let names = found
+            .into_iter()
+            .flat_map(|it| self.symbols.folded_at(it.address));
+        let mut names = Vec::from_iter(names.map(readable));
+        names.sort_by_key(|name| name != described);
+        names
     }
 
     /// The variable at a link-time address.
@@ -125,10 +158,11 @@ impl ElfNames {
         let entry = self.call_frames().find(address);
         let is_trampoline = entry.is_some_and(|entry| entry.is_signal_trampoline());
         let probe = address.saturating_add(is_trampoline.into());
-        let start = self.function_start(address);
+        let start = self.table_start(address);
         // A symbol with no size names only the function that it is in.
         let sizeless = self.symbols.sizeless_before(probe);
-        let found = sizeless.filter(|found| found.address >= start);
+        let found =
+            sizeless.filter(|found| found.address >= start && self.reaches(found.address, probe));
         found
             .map(|found| found.name)
             .or_else(|| self.vdso_entry(start))
@@ -150,8 +184,32 @@ impl ElfNames {
         Some(self.symbols.covering(entry)?.name)
     }
 
-    /// Where the unwind table doesn't say, all the code between known functions counts as one.
+    /// Whether the function at `start`, whose size is not stated, holds an address.
+    fn reaches(&self, start: u64, address: u64) -> bool {
+        let is_bounded =
+            self.symbols.has_local_functions || self.call_frames().find(address).is_some();
+        is_bounded || address < self.end_by_code(start)
+    }
+
+    fn end_by_code(&self, start: u64) -> u64 {
+        let code = self
+            .binary
+            .read_address(start, LARGEST_SIZELESS)
+            .unwrap_or_default();
+        start.saturating_add(function_length(&code, self.binary.is_aarch64).max(1) as u64)
+    }
+
+    /// Where the function with no name at an address begins.
     fn function_start(&self, address: u64) -> u64 {
+        let start = self.table_start(address);
+        match self.symbols.sizeless_before(address) {
+            Some(found) if found.address == start => self.end_by_code(start).min(address),
+            _ => start,
+        }
+    }
+
+    /// Where the unwind table doesn't say, all the code between known functions counts as one.
+    fn table_start(&self, address: u64) -> u64 {
         if let Some(entry) = self.call_frames().find(address) {
             return entry.range().start;
         }

@@ -3,6 +3,7 @@
 mod advice;
 mod cache;
 mod cpp;
+mod d;
 mod debuginfod;
 mod demangle;
 mod dwarf;
@@ -27,8 +28,9 @@ use self::elf::ElfNames;
 use self::search::{Places, Search};
 use crate::binary::Source;
 use crate::model::record::{Module, ModuleKind, Name, Symbol};
-use crate::model::recording::Recording;
+use crate::model::recording::{JIT, Recording};
 use crate::model::text::printable_bytes;
+use crate::model::trie::Interner;
 
 pub use advice::advice;
 
@@ -53,6 +55,8 @@ pub struct Symbolizer {
 struct Wanted {
     code: BTreeSet<u64>,
     variables: BTreeSet<u64>,
+    /// Calls that led to code which serves several functions.
+    calls: BTreeSet<u64>,
 }
 
 type Answers = FxHashMap<u64, Answer>;
@@ -62,6 +66,8 @@ type Answers = FxHashMap<u64, Answer>;
 enum Answer {
     /// The machine function, then each function inlined into the one before.
     Named(Vec<Symbol>),
+    /// The same, with all the names that the machine function's code has.
+    Folded(Vec<Symbol>, Vec<String>),
     /// No name, but the function starts here.
     Nameless { start: u64 },
 }
@@ -111,6 +117,17 @@ impl Symbolizer {
                 ));
             }
         }
+        for (id, wanted) in calls_of_folded(recording) {
+            let (module, source) = (&recording.modules[id as usize], sources.get(&id));
+            for (address, answer) in self.in_elf(module, source, &wanted, progress, &mut Vec::new())
+            {
+                if let (Answer::Named(mut callee), Some(name)) =
+                    (answer, recording.names.get_mut(&(id, address)))
+                {
+                    name.callee = callee.swap_remove(0).name;
+                }
+            }
+        }
         warnings
     }
 
@@ -146,13 +163,26 @@ impl Symbolizer {
                 .iter()
                 .map(|&at| (at, names.code(at, &mut search))),
         );
+        let callee = |&at| {
+            Some((
+                at,
+                Answer::Named(vec![bare(names.callee(at, &mut search)?)]),
+            ))
+        };
+        answers.extend(wanted.calls.iter().filter_map(callee));
         self.cache.put(module, names.weight(), names);
-        let symbols = answers.values_mut().flat_map(|answer| match answer {
-            Answer::Named(symbols) => &mut symbols[..],
-            Answer::Nameless { .. } => &mut [],
+        let names = answers.values_mut().flat_map(|answer| {
+            let (symbols, candidates) = match answer {
+                Answer::Named(symbols) => (&mut symbols[..], &mut [][..]),
+                Answer::Folded(symbols, candidates) => (&mut symbols[..], &mut candidates[..]),
+                Answer::Nameless { .. } => Default::default(),
+            };
+            symbols
+                .iter_mut()
+                .map(|symbol| &mut symbol.name)
+                .chain(candidates)
         });
-        self.demangler
-            .demangle(symbols.map(|symbol| &mut symbol.name));
+        self.demangler.demangle(names);
         answers
     }
 
@@ -208,20 +238,58 @@ fn detail(name: &Name) -> Detail {
 fn to_name(id: u32, module: &Module, address: u64, answer: Option<Answer>) -> Name {
     let stand_in = |start: u64| match module.kind() {
         _ if id == 0 => "[unknown]".to_owned(),
-        ModuleKind::Jit => "[jit]".to_owned(),
+        ModuleKind::Jit => JIT.to_owned(),
         ModuleKind::Kernel => "[kernel]".to_owned(),
         ModuleKind::Elf | ModuleKind::Unreadable => format!("{}+{start:#x}", module.file_name()),
     };
-    let (symbols, nameless) = match answer.unwrap_or(Answer::Nameless { start: address }) {
-        Answer::Named(symbols) => (symbols, false),
-        Answer::Nameless { start } => (vec![bare(stand_in(start))], true),
-    };
-    Name {
+    let mut name = Name {
         module: id,
         address,
-        symbols,
-        nameless,
+        ..Name::default()
+    };
+    match answer.unwrap_or(Answer::Nameless { start: address }) {
+        Answer::Named(symbols) => name.symbols = symbols,
+        Answer::Nameless { start } => {
+            (name.symbols, name.nameless) = (vec![bare(stand_in(start))], true)
+        }
+        Answer::Folded(symbols, candidates) => {
+            name.symbols = symbols;
+            // A constructor's variants and a generic's instances read alike.
+            let distinct = Vec::from_iter(Interner::from_iter(candidates));
+            if distinct.len() > 1 {
+                (name.symbols[0].name, name.folded) = (listed(&distinct), distinct);
+            }
+        }
     }
+    name
+}
+
+/// Such as `count_apples | count_pears`.
+fn listed(functions: &[String]) -> String {
+    const MOST_LISTED: usize = 4;
+    let sorted = BTreeSet::from_iter(functions.iter().map(String::as_str));
+    let more = (sorted.len() > MOST_LISTED).then_some("...");
+    Vec::from_iter(sorted.into_iter().take(MOST_LISTED).chain(more)).join(" | ")
+}
+
+/// A caller that is itself folded has the call of only one of its functions, and can't tell.
+fn calls_of_folded(recording: &Recording) -> BTreeMap<u32, Wanted> {
+    let mut wanted = BTreeMap::<u32, Wanted>::new();
+    for node in &recording.nodes[1..] {
+        let caller = &recording.nodes[node.parent as usize];
+        let may_tell =
+            |it: &Name| it.folded.is_empty() && it.callee.is_empty() && detail(it) == Detail::Line;
+        if recording.name(node).is_some_and(|it| !it.folded.is_empty())
+            && recording.name(caller).is_some_and(may_tell)
+        {
+            wanted
+                .entry(caller.module)
+                .or_default()
+                .calls
+                .insert(caller.address);
+        }
+    }
+    wanted
 }
 
 /// A symbol with no place in the source.

@@ -35,24 +35,39 @@ pub fn answers(
     addresses: &BTreeSet<u64>,
     warnings: &mut Vec<String>,
 ) -> Answers {
-    let Some(Source::Jit { map, root, uid }) = source else {
+    let Some(Source::Jit {
+        map,
+        inherited,
+        root,
+        uid,
+    }) = source
+    else {
         return Answers::default();
     };
     let is_linked = |file: &Arc<File>| file.metadata().is_ok_and(|about| about.nlink() > 0);
     let on_disk = || Some(Arc::new(root.as_ref()?.open(path_of(&module.path)).ok()?));
-    let file = (map.clone().filter(is_linked).or_else(on_disk)).or_else(|| map.clone());
-    let Some((about, file)) = file.and_then(|file| Some((file.metadata().ok()?, file))) else {
-        return Answers::default();
-    };
-    if ![*uid, 0].contains(&about.uid()) {
-        warnings.push(format!(
-            "{} belongs to another user than the process does; remove it, so that the runtime \
-             can write its own",
-            printable_bytes(&module.path)
-        ));
-        return Answers::default();
+    let own = (map.clone().filter(is_linked).or_else(on_disk)).or_else(|| map.clone());
+    let mut answers = Answers::default();
+    for (most, file) in own.map(|file| (u64::MAX, file)).iter().chain(inherited) {
+        let Ok(about) = file.metadata() else {
+            continue;
+        };
+        if [*uid, 0].contains(&about.uid()) {
+            let unnamed = addresses
+                .iter()
+                .copied()
+                .filter(|it| !answers.contains_key(it));
+            let found = look_up(file, about.len().min(*most), unnamed.collect());
+            answers.extend(found);
+        } else if *most == u64::MAX {
+            warnings.push(format!(
+                "{} belongs to another user than the process does; remove it, so that the \
+                 runtime can write its own",
+                printable_bytes(&module.path)
+            ));
+        }
     }
-    look_up(&file, about.len(), addresses.clone())
+    answers
 }
 
 /// Reads backwards, since a runtime reuses addresses and the latest entry wins.
@@ -157,7 +172,7 @@ mod tests {
         let mut answers = look_up(&file, map.len() as u64, addresses.iter().copied().collect());
         let name = |address| match answers.remove(address)? {
             Answer::Named(symbols) => Some(symbols[0].name.clone()),
-            Answer::Nameless { .. } => None,
+            _ => None,
         };
         addresses.iter().map(name).collect()
     }

@@ -7,6 +7,7 @@ use crate::binary::RawSymbols;
 
 /// How far back to look for a symbol that encloses smaller ones, such as labels in assembly.
 const NESTED_SYMBOLS: usize = 32;
+const MOST_ALIASES: usize = 256;
 
 /// libc's aliases that are no longer than the name in use, but forgotten.
 const OBSOLETE: [&[u8]; 4] = [b"bcmp", b"index", b"rindex", b"strtoq"];
@@ -16,6 +17,8 @@ pub struct SymbolTable {
     tables: Vec<RawSymbols>,
     /// Sorted by address.
     entries: Vec<Extent>,
+    /// Functions that are not exported have symbols too, so none lies unnamed between two.
+    pub has_local_functions: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -55,7 +58,17 @@ impl SymbolTable {
             }
         }
         entries.sort_unstable_by_key(|entry| entry.address);
-        Self { tables, entries }
+        let is_local_function =
+            |it: &elf::Sym64<LE>| it.st_type() == elf::STT_FUNC && it.st_bind() == elf::STB_LOCAL;
+        let has_local_functions = tables
+            .iter()
+            .flat_map(|it| &it.entries)
+            .any(is_local_function);
+        Self {
+            tables,
+            entries,
+            has_local_functions,
+        }
     }
 
     /// The innermost symbol whose size covers `address`.
@@ -63,6 +76,22 @@ impl SymbolTable {
         let covers = |entry: &Extent| address - entry.address < entry.size;
         let mut nearest = self.up_to(address).iter().rev().take(NESTED_SYMBOLS);
         self.best_alias(nearest.find(|entry| covers(entry))?.address, covers)
+    }
+
+    /// The names of all the functions that the linker or the compiler may have folded into the one
+    /// at `start`. Weak and reserved C names are left out: those are how libraries make aliases.
+    pub fn folded_at(&self, start: u64) -> impl Iterator<Item = &[u8]> {
+        self.at(start)
+            .iter()
+            .take(MOST_ALIASES)
+            .filter_map(|entry| {
+                let (symbol, name) = self.read(entry)?;
+                let is_mangled = [b"_Z", b"_R", b"_D"].iter().any(|it| name.starts_with(*it));
+                let is_alias = name.starts_with(b"_")
+                    || symbol.st_bind() == elf::STB_WEAK
+                    || OBSOLETE.contains(&name);
+                (symbol.st_type() == elf::STT_FUNC && (is_mangled || !is_alias)).then_some(name)
+            })
     }
 
     /// The last symbol before `address`, if it states no size.
@@ -99,14 +128,21 @@ impl SymbolTable {
         &entries[entries.partition_point(|entry| entry.address < address)..]
     }
 
+    /// The symbol, and its name without a version.
+    fn read(&self, entry: &Extent) -> Option<(&elf::Sym64<LE>, &[u8])> {
+        let table = &self.tables[entry.table as usize];
+        let symbol = &table.entries[entry.index as usize];
+        Some((
+            symbol,
+            table.name(symbol).split(|&byte| byte == b'@').next()?,
+        ))
+    }
+
     /// Of `__GI___libc_read`, `__read` and `read`, people know the exported and plain one.
     fn best_alias(&self, start: u64, fits: impl Fn(&Extent) -> bool) -> Option<Match<'_>> {
-        const MOST_ALIASES: usize = 256;
         let aliases = self.at(start).iter().filter(|entry| fits(entry));
         let ranked = aliases.take(MOST_ALIASES).filter_map(|entry| {
-            let table = &self.tables[entry.table as usize];
-            let symbol = &table.entries[entry.index as usize];
-            let name = table.name(symbol).split(|&byte| byte == b'@').next()?;
+            let (symbol, name) = self.read(entry)?;
             let is_local = symbol.st_bind() == elf::STB_LOCAL;
             let is_label = symbol.st_type() == elf::STT_NOTYPE;
             let underscores = name.iter().take_while(|&&byte| byte == b'_').count();

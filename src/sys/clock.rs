@@ -17,6 +17,19 @@ pub fn now() -> u64 {
     read(ClockId::CLOCK_MONOTONIC).unwrap_or(0)
 }
 
+/// How far `now` is ahead of the kernel's own monotonic clock, as it is in a time namespace.
+pub fn namespace_offset() -> i64 {
+    let text = std::fs::read_to_string("/proc/self/timens_offsets").unwrap_or_default();
+    let line = text.lines().find_map(|line| line.strip_prefix("monotonic"));
+    let parts = line
+        .unwrap_or_default()
+        .split_whitespace()
+        .flat_map(str::parse::<i64>);
+    (parts.zip([SECOND as i64, 1])).fold(0, |sum, (part, unit)| {
+        sum.saturating_add(part.saturating_mul(unit))
+    })
+}
+
 /// Time since 1970.
 pub fn unix_now() -> u64 {
     read(ClockId::CLOCK_REALTIME).unwrap_or(0)

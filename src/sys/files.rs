@@ -1,12 +1,16 @@
 //! The allowance of open files.
 
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
+/// A recording needs this many, besides those that it keeps open by an [`Allowance`].
+pub const FEWEST: u64 = 24;
+
 static KEPT: AtomicU64 = AtomicU64::new(0);
+static HAS_RUN_OUT: AtomicBool = AtomicBool::new(false);
 static GIVEN: OnceLock<(u64, u64)> = OnceLock::new();
 static LIMIT: OnceLock<u64> = OnceLock::new();
 
@@ -16,6 +20,30 @@ pub fn limit() -> u64 {
         let (soft, hard) = given_limit();
         setrlimit(Resource::RLIMIT_NOFILE, hard, hard).map_or(soft, |()| hard)
     })
+}
+
+/// How many more could be opened when this was first asked.
+pub fn free() -> u64 {
+    static FREE: OnceLock<u64> = OnceLock::new();
+    *FREE.get_or_init(|| {
+        let limit = limit();
+        std::fs::read_dir("/proc/self/fd")
+            .map_or(0, |open| limit.saturating_sub(open.count() as u64))
+    })
+}
+
+/// Whether something has been missed for want of a descriptor.
+pub fn has_run_out() -> bool {
+    HAS_RUN_OUT.load(Relaxed)
+}
+
+pub fn is_shortage(error: &std::io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE))
+}
+
+/// To be told of each failure to open one of a target's files.
+pub fn note_failure(error: &std::io::Error) {
+    HAS_RUN_OUT.fetch_or(is_shortage(error), Relaxed);
 }
 
 /// Makes room for many descriptors at once. Once a process has threads, each doubling of its table
@@ -42,11 +70,11 @@ impl Allowance {
 
     /// For a file without which something is lost.
     pub fn take_needed() -> Option<Self> {
-        Self::leaving((limit() / 4).clamp(24, 512))
+        Self::leaving((limit() / 4).clamp(FEWEST, 512))
     }
 
     fn leaving(room: u64) -> Option<Self> {
-        let spare = limit().saturating_sub(room);
+        let spare = free().saturating_sub(room);
         let allowance = Self(());
         (KEPT.fetch_add(1, Relaxed) < spare).then_some(allowance)
     }
@@ -60,8 +88,12 @@ impl Drop for Allowance {
 
 /// A file with no name: in the temporary directory, or in memory where there is none.
 pub fn scratch() -> std::io::Result<std::fs::File> {
+    tempfile::tempfile().or_else(|_| in_memory())
+}
+
+pub fn in_memory() -> std::io::Result<std::fs::File> {
     use nix::sys::memfd::{MFdFlags, memfd_create};
-    tempfile::tempfile().or_else(|_| Ok(memfd_create("capture", MFdFlags::MFD_CLOEXEC)?.into()))
+    Ok(memfd_create("capture", MFdFlags::MFD_CLOEXEC)?.into())
 }
 
 /// Copies a file from its start, without moving the offset that its writer may use.

@@ -34,7 +34,7 @@ struct Query {
 /// The executable mappings, in address order. None are left once the process is exiting.
 pub fn executable(task: Task) -> io::Result<Vec<Region>> {
     static CAN_QUERY: AtomicBool = AtomicBool::new(true);
-    let file = File::open(task.path("maps"))?;
+    let file = File::open(task.path("maps")).inspect_err(super::files::note_failure)?;
     if CAN_QUERY.load(Relaxed) {
         match query_executable(&file) {
             Err(error) if error.raw_os_error() == Some(libc::ENOTTY) => {

@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::str::FromStr;
 use std::sync::LazyLock;
 
-use super::files::Allowance;
+use super::files::{Allowance, note_failure};
 use crate::arch::Call;
 use crate::model::Pid;
 use crate::model::text::printable_bytes;
@@ -41,6 +41,8 @@ pub struct Stat {
     pub parent: Pid,
     pub is_kernel_thread: bool,
     pub is_exiting: bool,
+    /// It has forked and not called exec.
+    pub is_copy_of_parent: bool,
     pub faults: u64,
     pub user_ticks: u64,
     pub system_ticks: u64,
@@ -171,7 +173,7 @@ impl TaskFiles {
             Some((file, _)) => file.read_at(buffer, 0)?,
             closed => {
                 let name = ["schedstat", "stat", "syscall", "status", "io"][name as usize];
-                let file = File::open(self.task.path(name))?;
+                let file = File::open(self.task.path(name)).inspect_err(note_failure)?;
                 let length = file.read_at(buffer, 0)?;
                 *closed = Allowance::take().map(|allowance| (file, allowance));
                 length
@@ -276,13 +278,20 @@ pub fn kernel_setting(name: &str) -> Option<i64> {
 }
 
 pub(super) fn numbered_entries(directory: &str) -> impl Iterator<Item = i32> + use<> {
-    let entries = std::fs::read_dir(directory).into_iter().flatten().flatten();
+    let entries = std::fs::read_dir(directory)
+        .inspect_err(note_failure)
+        .into_iter()
+        .flatten()
+        .flatten();
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
 }
 
 fn read_bytes(path: &str) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::with_capacity(4096);
-    File::open(path)?.take(1 << 16).read_to_end(&mut bytes)?;
+    File::open(path)
+        .inspect_err(note_failure)?
+        .take(1 << 16)
+        .read_to_end(&mut bytes)?;
     Ok(bytes)
 }
 
@@ -296,6 +305,7 @@ fn malformed() -> io::Error {
 
 fn parse_stat(bytes: &[u8]) -> Option<Stat> {
     const EXITING: u64 = 0x4;
+    const FORKED_WITHOUT_EXEC: u64 = 0x40;
     const KERNEL_THREAD: u64 = 0x0020_0000;
     let open = bytes.iter().position(|&byte| byte == b'(')?;
     let close = bytes.iter().rposition(|&byte| byte == b')')?;
@@ -312,6 +322,7 @@ fn parse_stat(bytes: &[u8]) -> Option<Stat> {
         parent: number(4)? as Pid,
         is_kernel_thread: number(9)? & KERNEL_THREAD != 0,
         is_exiting: number(9)? & EXITING != 0,
+        is_copy_of_parent: number(9)? & FORKED_WITHOUT_EXEC != 0,
         faults: number(10)?.wrapping_add(number(12)?),
         user_ticks: number(14)?,
         system_ticks: number(15)?,

@@ -124,6 +124,11 @@ pub(super) fn is_new_thread(_: &Registers, _: bool, _: &mut ReadCode) -> bool {
     false
 }
 
+/// Whether the code is the end of a Boost coroutine: `ret x30` before it, and `_exit(0)`.
+pub(super) fn only_exits(pc: u64, read: &mut ReadCode) -> bool {
+    matches!(instructions(pc.wrapping_sub(4), 3, read)[..], [0xd65f_03c0, 0xd280_0000, call] if call >> 26 == 0b10_0101)
+}
+
 pub(super) fn call_before(pc: u64, read: &mut ReadCode) -> CallSite {
     match instructions(pc.wrapping_sub(4), 1, read)[..] {
         [word] if word >> 26 == 0b10_0101 => CallSite::Direct(branch_distance(word) - 4),

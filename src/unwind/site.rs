@@ -57,6 +57,12 @@ pub enum Plan {
     Known(Rule),
     /// A Go function that runs its callees on another stack. Only the frame pointer leads back.
     SwitchesStacks,
+    /// The same, in one that keeps no frame: the frame pointer is still its caller's.
+    LeftStack {
+        entry: u64,
+    },
+    /// A return address that nothing pushed, at the bottom of a coroutine's stack. It is no frame.
+    Planted,
     /// No table covers it. The rule, if any, was read from the machine code.
     Guess(Option<Rule>),
     Broken,
@@ -173,6 +179,9 @@ fn plan_in_file(
     if let Some(plan) = go_plan(tables, place, read) {
         return (plan, None);
     }
+    if place.is_return && is_planted(tables, place, context, read) {
+        return (Plan::Planted, None);
+    }
     let Some(function) = tables.call_frames.find(address) else {
         let (gap, entry) = (tables.call_frames.gap(address), image.binary.entry);
         let in_entry_code = gap.contains(&entry) && address.wrapping_sub(entry) < ENTRY_CODE;
@@ -211,6 +220,30 @@ fn plan_in_file(
     (plan, Some(function.range()))
 }
 
+/// Whether a return address follows no call, and leads to code that has no caller.
+fn is_planted(
+    tables: &Tables,
+    place: Place,
+    context: &mut UnwindContext<usize>,
+    read: &mut ReadCode,
+) -> bool {
+    let address = place.linked().wrapping_add(1);
+    let mut starts_a_root = || {
+        let function = tables
+            .call_frames
+            .find(address)
+            .filter(|it| it.range().start == address)?;
+        Some(
+            Rule::from_table(&function, context, address)
+                .ok()?
+                .return_address
+                == Saved::Lost,
+        )
+    };
+    machine::call_before(place.pc, read) == CallSite::NotACall
+        && (starts_a_root() == Some(true) || machine::only_exits(place.pc, read))
+}
+
 fn go_plan(tables: &Tables, place: Place, read: &mut ReadCode) -> Option<Plan> {
     /// These leave a goroutine for good, or begin a thread, without saying so in their flags.
     const ROOTS: [&str; 5] = ["goexit", "mstart", "rt0_go", "mcall", "morestack"];
@@ -225,7 +258,9 @@ fn go_plan(tables: &Tables, place: Place, read: &mut ReadCode) -> Option<Plan> {
     let is_root = frame.is_root && name != "sigtramp" || ROOTS.contains(&name);
     Some(match (is_root, frame.switches_stacks, frame.sp_delta) {
         (true, ..) => Plan::Root,
-        (_, true, 0) if place.is_return => Plan::Root,
+        (_, true, 0) if place.is_return => Plan::LeftStack {
+            entry: frame.entry.wrapping_add(place.code.bias),
+        },
         (_, true, 1..) => Plan::SwitchesStacks,
         (.., delta) => Plan::Known(machine::go_rule(delta as i64)),
     })

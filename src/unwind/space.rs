@@ -49,6 +49,11 @@ impl Image {
         }
     }
 
+    /// The first address of the Go function that holds a link-time address.
+    pub(super) fn go_entry(&self, address: u64) -> Option<u64> {
+        Some(self.tables(false)?.go.as_ref()?.frame(address)?.entry)
+    }
+
     /// `None` if they aren't loaded and may not be now.
     pub(super) fn tables(&self, may_load: bool) -> Option<&Tables> {
         let load = || Tables {

@@ -1,7 +1,7 @@
 //! Walks one stack.
 
 use super::frame_pointer::FramePointerStep;
-use super::rule::{Rule, Saved};
+use super::rule::{Cfa, Rule, Saved};
 use super::site::{Place, Plan, Site, Sites};
 use super::space::AddressSpace;
 use super::{CallSite, Method, machine};
@@ -16,6 +16,9 @@ const MOST_HOPS: usize = 256;
 const LARGEST_FIRST_FRAME: u64 = 128;
 /// No function without a table is believed to have a larger frame.
 const LARGEST_GUESSED_FRAME: u64 = 1 << 20;
+
+/// Of a Go function that calls onto the system stack.
+const LARGEST_SWITCHING_FRAME: u64 = 2048;
 
 /// Unwinds the stacks of any number of processes, and caches what it learns about their code.
 pub struct Walker {
@@ -156,6 +159,9 @@ impl Walker {
             None => return Err(StackEnd::UnknownCode),
         };
         let site = self.sites.get(target.space, place, target.memory)?;
+        if site.plan == Plan::Planted {
+            return Err(StackEnd::Root);
+        }
         // Nothing has called a signal trampoline: the kernel pushed its first address.
         let is_trampoline = matches!(&site.plan, Plan::Known(rule) if rule.is_signal);
         frames.push(match is_trampoline {
@@ -170,7 +176,7 @@ impl Walker {
             return Ok(caller);
         }
         match &site.plan {
-            Plan::Root => Err(StackEnd::Root),
+            Plan::Root | Plan::Planted => Err(StackEnd::Root),
             Plan::Known(rule)
                 if rule.needs_frame_pointer() && frame.registers.get(FP).is_none() =>
             {
@@ -187,6 +193,7 @@ impl Walker {
             Plan::Broken => Err(StackEnd::BadUnwindInfo),
             _ if self.method == Method::Tables => Err(StackEnd::NoUnwindInfo),
             Plan::SwitchesStacks => self.follow_frame_pointer(target, frame),
+            Plan::LeftStack { entry } => self.return_to_goroutine(target, frame, *entry),
             Plan::Guess(_)
                 if self
                     .sites
@@ -221,6 +228,66 @@ impl Walker {
             CallSite::NotACall => Err(StackEnd::UnknownRegister),
             _ => Ok(caller),
         }
+    }
+
+    /// Finds the return address of the Go function at `entry`, which has left the goroutine's stack
+    /// without saving a frame pointer. That is a word below its caller's frame pointer which follows
+    /// a call of it, in a function whose frame has just that size.
+    fn return_to_goroutine(
+        &mut self,
+        target: &mut Target,
+        frame: &Cursor,
+        entry: u64,
+    ) -> Result<Cursor, StackEnd> {
+        let fp = frame.registers.get(FP).ok_or(StackEnd::UnknownRegister)?;
+        let outer = self.follow_frame_pointer(target, frame)?;
+        let called = self.direct_callee(target, &outer)?;
+        let mut found = Vec::new();
+        for slot in (fp.saturating_sub(LARGEST_SWITCHING_FRAME)..fp).step_by(8) {
+            let mut caller = Cursor {
+                registers: Registers::at(target.memory.word(slot).unwrap_or(0)),
+                sp_is_exact: true,
+                ..outer
+            };
+            caller.registers.set(SP, Some(slot + 8));
+            caller.registers.set(FP, Some(fp));
+            let Some((place, image)) = target
+                .place(&caller)
+                .and_then(|it| Some((it, it.code.image.as_ref()?)))
+            else {
+                continue;
+            };
+            let site = self.sites.get(target.space, place, target.memory)?;
+            let size = Cfa::Register(SP, (fp - slot) as i64 + 8);
+            if matches!(&site.plan, Plan::Known(rule) if rule.cfa == size)
+                && self.direct_callee(target, &caller)? == Some(entry)
+            {
+                found.push((
+                    caller,
+                    image
+                        .go_entry(place.linked())
+                        .map(|it| it.wrapping_add(place.code.bias)),
+                ));
+            }
+        }
+        // An earlier call from the same depth may have left such a word too.
+        let is_ambiguous = found.len() > 1;
+        found.retain(|it| !is_ambiguous || it.1 == called);
+        match found[..] {
+            [(caller, _)] => Ok(caller),
+            _ => Err(StackEnd::NoUnwindInfo),
+        }
+    }
+
+    fn direct_callee(
+        &mut self,
+        target: &mut Target,
+        caller: &Cursor,
+    ) -> Result<Option<u64>, StackEnd> {
+        Ok(match self.call_site(target, caller)? {
+            CallSite::Direct(distance) => Some(caller.registers.pc.wrapping_add_signed(distance)),
+            _ => None,
+        })
     }
 
     /// For code that no table covers. A guess counts only if it finds a real return address.
@@ -333,7 +400,7 @@ impl Walker {
         let site = self.sites.get(target.space, place, target.memory)?;
         Ok(match &site.plan {
             // Return addresses that the kernel or a runtime put there.
-            Plan::Root => CallSite::Indirect,
+            Plan::Root | Plan::Planted => CallSite::Indirect,
             Plan::Known(rule) if rule.is_signal => CallSite::Indirect,
             _ => self.sites.call(&site, place, target.memory),
         })

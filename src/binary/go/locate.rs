@@ -16,9 +16,9 @@ const R_AARCH64_RELATIVE: u64 = 1027;
 mod module_data {
     pub const NAMES: usize = 1;
     pub const UNITS: usize = 4;
-    pub const TEXT: usize = 22;
-    pub const DATA_IN_GO_118: usize = 38;
-    pub const DATA_IN_GO_120: usize = 40;
+    /// These move between releases, so each is looked for: first where it has been so far.
+    pub const TEXT: [std::ops::Range<usize>; 2] = [22..23, 18..30];
+    pub const FUNCTION_DATA: [std::ops::Range<usize>; 2] = [38..44, 30..56];
 }
 
 pub fn load(binary: &Binary) -> Option<GoTable> {
@@ -37,25 +37,35 @@ pub fn load(binary: &Binary) -> Option<GoTable> {
     };
     let bytes = read(address, size)?;
     let header = Header::parse(&bytes)?;
-    let (text_start, data_start) = match header.version {
-        Version::Go116 => (0, Some(0)),
-        _ => {
-            let segments = binary.segments.iter().rev().filter(|s| !s.executable);
-            let found = segments
-                .take(4)
-                .filter_map(|segment| read(segment.address, segment.file_size))
-                .find_map(|data| starts_in_module_data(&data, address, &header));
-            // Until Go 1.26, the header has the start of the text too.
-            let in_header = u64_at(&bytes, 24).filter(|&start| start != 0);
-            found.or(in_header.map(|start| (start, None)))?
-        }
-    };
-    Some(GoTable {
+    let mut table = GoTable {
         bytes,
         header,
-        text_start,
-        data_start,
-    })
+        text_start: 0,
+        data_start: Some(0),
+    };
+    if table.header.version == Version::Go116 {
+        return Some(table);
+    }
+    let segments = binary.segments.iter().rev().filter(|s| !s.executable);
+    let words = (segments.take(4))
+        .filter_map(|segment| read(segment.address, segment.file_size))
+        .find_map(|data| find_module_data(&data, address, &table.header))
+        .unwrap_or_default();
+    let at = |places: [std::ops::Range<usize>; 2]| {
+        places
+            .into_iter()
+            .flatten()
+            .filter_map(|at| words.get(at).copied())
+    };
+    // Until Go 1.26, the header has the start of the text too.
+    let mut starts = at(module_data::TEXT).chain(u64_at(&table.bytes, 24));
+    table.text_start = starts.find(|&start| table.fits_text_at(binary, start))?;
+    let data_start = at(module_data::FUNCTION_DATA).find(|&start| {
+        table.data_start = Some(start);
+        table.has_sound_inlining(binary)
+    });
+    table.data_start = data_start;
+    Some(table)
 }
 
 /// The table's address, and a size that takes in all of it.
@@ -93,7 +103,8 @@ fn relocated_pointers(binary: &Binary) -> Vec<(u64, u64)> {
 }
 
 /// Knows `moduledata` by the distances between its pointers, which a load bias doesn't change.
-fn starts_in_module_data(data: &[u8], table: u64, header: &Header) -> Option<(u64, Option<u64>)> {
+/// Gives its words as link-time addresses.
+fn find_module_data(data: &[u8], table: u64, header: &Header) -> Option<Vec<u64>> {
     (0..data.len()).step_by(8).find_map(|at| {
         let bias = u64_at(data, at)?.wrapping_sub(table);
         let pointer = |index: usize| Some(u64_at(data, at + 8 * index)?.wrapping_sub(bias));
@@ -101,13 +112,6 @@ fn starts_in_module_data(data: &[u8], table: u64, header: &Header) -> Option<(u6
         let is_module_data = bias.is_multiple_of(4096)
             && points_to(module_data::NAMES, header.names)
             && points_to(module_data::UNITS, header.units);
-        if !is_module_data {
-            return None;
-        }
-        let data_start = pointer(match header.version {
-            Version::Go120 => module_data::DATA_IN_GO_120,
-            _ => module_data::DATA_IN_GO_118,
-        });
-        Some((pointer(module_data::TEXT)?, data_start))
+        is_module_data.then(|| (0..64).map_while(pointer).collect())
     })
 }

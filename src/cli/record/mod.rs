@@ -21,7 +21,7 @@ use crate::engine::{BackendChoice, Settings, Subject};
 use crate::model::Tick;
 use crate::model::text::printable_bytes;
 use crate::profile::Mode;
-use crate::session::{self, Plan, Session};
+use crate::session::{self, NothingSeen, Plan, Session};
 use crate::sys::{signals, spawn};
 use crate::unwind::Method;
 
@@ -29,16 +29,16 @@ use crate::unwind::Method;
 const SHORTEST_INTERVAL_NS: u64 = 100_000_000;
 
 pub fn run(Run { command, options }: Run) -> Result<ExitCode> {
-    // First, because the C library takes over two signals when a process starts a thread.
+    session::ensure_descriptors()?;
+    // Before the rest, because the C library takes over two signals when a process starts a thread.
     let (mut child, gate) = spawn::spawn(&command).context("can't start a process")?;
     let (mut supervisor, plan) = prepare(&options, false, describe(&command))?;
     let session = Session::start(plan, Subject::Command(child.pid, gate))?;
     let recorded = supervisor.oversee(session, Some(child.pid));
-    recorded
+    let is_unseen = recorded
         .as_ref()
-        .err()
-        .into_iter()
-        .for_each(terminal::complain);
+        .is_err_and(anyhow::Error::is::<NothingSeen>);
+    (recorded.as_ref().err().into_iter().filter(|_| !is_unseen)).for_each(terminal::complain);
     let status = supervisor.await_command(&child)?;
     if let Some(error) = child.exec_error() {
         let name = printable_bytes(command[0].as_encoded_bytes());
@@ -49,6 +49,8 @@ pub fn run(Run { command, options }: Run) -> Result<ExitCode> {
         terminal::say(&format!("error: can't run {name}: {reason}"));
         return Ok(ExitCode::from(code));
     }
+    // Only now is it known that the command did run.
+    (recorded.as_ref().err().into_iter().filter(|_| is_unseen)).for_each(terminal::complain);
     Ok(match status.success() {
         true => ExitCode::from(u8::from(recorded.is_err())),
         false => exit_as(status),

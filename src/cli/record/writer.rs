@@ -1,21 +1,24 @@
 //! The thread that names each finished capture and writes its outputs.
 
-use std::io::{PipeReader, pipe};
+use std::fs::Metadata;
+use std::io::{self, PipeReader, pipe};
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
+use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, Result, anyhow};
 
 use crate::analysis::Summary;
+use crate::capture::Reader;
 use crate::cli::args::Recording;
 use crate::cli::publisher::Publisher;
 use crate::cli::{as_usage, terminal};
 use crate::profile::Input;
-use crate::session::destination::Destination;
-use crate::session::products::{self, Content};
+use crate::session::destination::{self, Destination};
+use crate::session::products::{self, Content, Product};
 use crate::session::rotation::{Retention, Series};
 use crate::session::{Captures, Named, Segment};
 use crate::symbolize::Symbolizer;
@@ -23,6 +26,7 @@ use crate::sys::files;
 
 /// Each capture that waits to be named holds files open.
 const MOST_WAITING: usize = 32;
+const MOST_RESCUES: u32 = 10;
 
 enum Task {
     Finished(Segment),
@@ -46,6 +50,7 @@ struct Worker {
     publisher: Publisher,
     symbolizer: Symbolizer,
     retention: Retention,
+    rescues: u32,
 }
 
 impl Writer {
@@ -68,6 +73,7 @@ impl Writer {
             symbolizer: options.view.debug.symbolizer()?,
             retention: Retention::new(options.keep),
             series: series.clone(),
+            rescues: 0,
         };
         let ((tasks, queue), (ended, running)) = (mpsc::channel(), pipe()?);
         let waiting = Arc::new(AtomicUsize::new(0));
@@ -141,6 +147,10 @@ impl Worker {
             let (start_unix_ns, outcome) = match task {
                 Task::Finished(segment) => {
                     waiting.fetch_sub(1, Relaxed);
+                    if (segment.failure.as_ref()).is_some_and(|it| self.note_failure(&segment, it))
+                    {
+                        continue;
+                    }
                     (segment.start_unix_ns, self.write(&segment, false))
                 }
                 Task::Skipped(start_unix_ns) => (start_unix_ns, Err(anyhow!(BEHIND))),
@@ -161,16 +171,16 @@ impl Worker {
 
     /// Returns the files that it wrote, beside the one that was recorded.
     fn write(&mut self, segment: &Segment, is_interim: bool) -> Result<Vec<PathBuf>> {
-        // If the command has cleaned the folder meanwhile, the capture is written anew.
-        let is_there = |_: &PathBuf| segment.file.metadata().is_ok_and(|it| it.nlink() > 0);
-        let recorded = self
-            .series
-            .capture_at(segment.start_unix_ns)
-            .filter(is_there);
+        // If the command has cleaned or moved the folder meanwhile, the capture is written anew.
+        let identity = |file: io::Result<Metadata>| file.ok().map(|it| (it.dev(), it.ino()));
+        let is_there =
+            |path: &PathBuf| identity(path.metadata()) == identity(segment.file.metadata());
+        let recorded = (self.series.capture_at(segment.start_unix_ns)).filter(is_there);
         let mut products = self.series.products_at(segment.start_unix_ns);
         products.retain(|it| recorded.is_none() || it.destination.file() != recorded.as_deref());
         let mut summary = Summary::default();
         let mut named = Named::segment(segment, &mut self.symbolizer, &mut terminal::progress)?;
+        let mut is_safe = is_interim || recorded.is_some();
         if is_interim {
             // A stream can't be written over.
             products.retain(|it| it.content != Content::Capture && it.destination.file().is_some());
@@ -181,7 +191,53 @@ impl Worker {
         }
         (summary.warnings, summary.is_interim) = (named.warnings, is_interim);
         let inputs = [Input::Recording(named.reader.into_recording())];
-        Ok((self.publisher).publish(&inputs, Some(&segment.file), &products, summary))
+        let written = (self.publisher).publish(&inputs, Some(&segment.file), &products, summary);
+        let is_written = |it: &Product| {
+            it.destination
+                .file()
+                .is_none_or(|path| written.iter().any(|it| it == path))
+        };
+        is_safe |= products.iter().all(is_written)
+            || products
+                .iter()
+                .any(|it| it.content == Content::Capture && is_written(it));
+        // Rescuing every interval would fill another disk.
+        if !is_safe && self.rescues < MOST_RESCUES {
+            self.rescues += 1;
+            let path = destination::rescue(&segment.file)?;
+            terminal::say(&format!(
+                "Saved the recording as {}; `sampler report` reads it",
+                path.display()
+            ));
+        }
+        Ok(written)
+    }
+
+    /// Says that an interval's capture stops short, and removes it if it holds nothing.
+    fn note_failure(&mut self, segment: &Segment, cause: &str) -> bool {
+        let time = humantime::format_rfc3339_seconds(
+            UNIX_EPOCH + Duration::from_nanos(segment.start_unix_ns),
+        );
+        let reader = Reader::open(segment.file.clone(), "");
+        let is_lost = reader
+            .ok()
+            .is_none_or(|it| it.into_recording().spans.is_empty());
+        let part = if is_lost {
+            "the interval"
+        } else {
+            "the end of the interval"
+        };
+        self.publisher.note(Err(anyhow!(
+            "{part} from {time} is lost: {cause}; sampling goes on, so make room"
+        )));
+        if let Some(path) = self
+            .series
+            .capture_at(segment.start_unix_ns)
+            .filter(|_| is_lost)
+        {
+            let _ = std::fs::remove_file(path);
+        }
+        is_lost
     }
 }
 

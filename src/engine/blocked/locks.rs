@@ -74,15 +74,17 @@ impl Locks {
         waiters.into_iter().map(with_owner).collect()
     }
 
-    /// glibc's mutex begins with the futex word, a count, the owner and the number of users.
     fn owner(&mut self, task: Task, remote: Remote, address: u64) -> Option<Pid> {
         let [first, second] = remote.words(address)?;
-        let (word, owner, users) = (first as u32, second as u32, (second >> 32) as u32);
-        let inner = match word {
-            1 | CONTENDED if users > 0 => owner,
-            _ if word & WAITERS_BIT != 0 => word & OWNER_BITS,
-            _ => return None,
-        } as Pid;
+        let before = || {
+            remote
+                .words(address.wrapping_sub(4))
+                .map(|[word]| word as u32)
+        };
+        let inner = recorded_owner(
+            [first, first >> 32, second, second >> 32].map(|it| it as u32),
+            before,
+        )? as Pid;
         let read = |tid| Task { tid, ..task }.status().ok()?.inner_id();
         let is_namespaced = || read(task.tid).is_some_and(|id| id != task.tid);
         if !*self.is_namespaced.get_or_insert_with(is_namespaced) {
@@ -114,4 +116,61 @@ fn mutex_address(entry: &KernelEntry) -> Option<u64> {
         _ => false,
     };
     is_mutex.then_some(address)
+}
+
+/// The owner that a mutex names, given its futex word, the three after it and the one before.
+fn recorded_owner(
+    [word, _, owner, users]: [u32; 4],
+    before: impl Fn() -> Option<u32>,
+) -> Option<u32> {
+    /// In musl's type: recursive, error-checking, robust or priority-inheriting.
+    const KEEPS_OWNER: u32 = 0xf;
+    /// With the flag for a mutex that processes share.
+    const MUSL_TYPES: u32 = 0x8f;
+    let is_musl_with_owner = |kind: u32| kind & KEEPS_OWNER != 0 && kind & !MUSL_TYPES == 0;
+    let in_word = word & OWNER_BITS;
+    match word {
+        // glibc follows the word with a count, the owner and the number of users.
+        1 | CONTENDED if users > 0 => Some(owner),
+        _ if word & WAITERS_BIT == 0 => None,
+        // Its robust and priority-inheriting mutexes have the owner in both places.
+        _ if owner == in_word => Some(owner),
+        // musl puts its type before the word, and EBUSY in the word of a plain mutex.
+        _ => before().is_some_and(is_musl_with_owner).then_some(in_word),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_mutex_that_records_its_owner_has_one() {
+        let contended = |tid| WAITERS_BIT | tid;
+        for (what, before, words, owner) in [
+            ("glibc's plain", 9, [2, 0, 77, 1], Some(77)),
+            ("glibc's robust", 0, [contended(77), 1, 77, 1], Some(77)),
+            ("musl's plain", 0, [contended(16), 1, 0, 0], None),
+            (
+                "musl's plain and shared",
+                128,
+                [contended(16), 1, 0, 0],
+                None,
+            ),
+            (
+                "musl's error-checking",
+                2,
+                [contended(16), 1, 0, 0],
+                Some(16),
+            ),
+            (
+                "some other futex",
+                0x5555_5551,
+                [contended(3), 0, 0, 0],
+                None,
+            ),
+        ] {
+            assert_eq!(recorded_owner(words, || Some(before)), owner, "{what}");
+        }
+    }
 }

@@ -12,7 +12,7 @@ use crate::sys::perf::{Event, Ring};
 use crate::sys::proc::{self, Task};
 
 /// Tried in turn. Anyone may lock the last on each CPU.
-const DEFAULT_PAGES: [usize; 3] = [512, 256, 128];
+const DEFAULT_BYTES: [usize; 3] = [2 << 20, 1 << 20, 512 << 10];
 /// A record can't exceed 64 KB.
 const LARGEST_STACK: usize = 60 << 10;
 const MOST_KERNEL_FRAMES: u16 = 64;
@@ -33,10 +33,8 @@ impl Rings {
         probe.set_exclude_kernel(1);
         Event::open(probe, 0, u32::MAX).map_err(explain)?;
         let mut by_cpu = Err(anyhow!("no ring size to try"));
-        for &pages in pages
-            .as_ref()
-            .map_or(&DEFAULT_PAGES[..], std::slice::from_ref)
-        {
+        let defaults = DEFAULT_BYTES.map(|bytes| (bytes / procfs::page_size() as usize).max(1));
+        for &pages in pages.as_ref().map_or(&defaults[..], std::slice::from_ref) {
             by_cpu = by_cpu.or_else(|_| map_rings(pages));
         }
         Ok(Self {

@@ -53,6 +53,8 @@ pub struct Perf {
     queues: FxHashMap<Pid, SampleQueue>,
     ready: Epoll,
     child_signals: SignalFd,
+    /// Records have the kernel's own time, whatever namespace we are in.
+    clock_offset: i64,
     lost_at: Option<u64>,
     /// When to look for threads and processes whose births may have been lost.
     search_at: Option<u64>,
@@ -84,6 +86,7 @@ impl Perf {
             queues: FxHashMap::default(),
             ready,
             child_signals,
+            clock_offset: clock::namespace_offset(),
             lost_at: None,
             search_at: None,
         })
@@ -106,7 +109,10 @@ impl Perf {
                 }
                 merge::split(first, second, |bytes| {
                     if let Some((time, record)) = records::parse(bytes) {
-                        self.merger.push(time, (place as u32, record));
+                        self.merger.push(
+                            time.saturating_add_signed(self.clock_offset),
+                            (place as u32, record),
+                        );
                     }
                 });
             });
@@ -197,7 +203,7 @@ impl Backend for Perf {
         let _ = self.ready.wait(&mut [EpollEvent::empty(); 64], 0u8);
         let now = clock::now();
         self.close_orphans(now);
-        self.read_rings(job, now - WRITE_DELAY);
+        self.read_rings(job, now.saturating_sub(WRITE_DELAY));
         if self.search_at.take_if(|at| now >= *at).is_some() {
             self.find_unannounced(job);
         }

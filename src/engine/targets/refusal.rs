@@ -11,6 +11,8 @@ use crate::model::Pid;
 use crate::sys::proc::{self, Status, Task};
 use crate::sys::{ptrace, spawn};
 
+const CAP_DAC_OVERRIDE: u32 = 1;
+const CAP_DAC_READ_SEARCH: u32 = 2;
 const CAP_SYS_PTRACE: u32 = 19;
 
 /// Checks that an id belongs to something with stacks, and returns the id of its process.
@@ -53,9 +55,32 @@ pub fn has_proc() -> bool {
 }
 
 pub fn has_ptrace_capability() -> bool {
-    Task::leader(own_pid())
-        .status()
-        .is_ok_and(|own| own.has_bit("CapEff", CAP_SYS_PTRACE))
+    has_capability(CAP_SYS_PTRACE)
+}
+
+/// Files such as `/proc/PID/syscall` are for their owner's eyes only, whoever may trace it.
+pub fn can_read_others_files() -> bool {
+    has_capability(CAP_DAC_READ_SEARCH) || has_capability(CAP_DAC_OVERRIDE)
+}
+
+fn has_capability(bit: u32) -> bool {
+    (Task::own().status()).is_ok_and(|own| own.has_bit("CapEff", bit))
+}
+
+/// Why the blocked threads of a process that can be traced can't be read. `{}` stands for it.
+pub fn explain_unreadable(task: Task) -> String {
+    let user = task.status().ok().and_then(|status| status.number("Uid"));
+    let cause = match user == Some(nix::unistd::geteuid().as_raw()) {
+        true => "is not dumpable",
+        false => "belongs to another user",
+    };
+    let lack = match has_ptrace_capability() {
+        true => "CAP_DAC_READ_SEARCH as well",
+        false => "CAP_SYS_PTRACE and CAP_DAC_READ_SEARCH",
+    };
+    format!(
+        "{{}} {cause}, so its blocked threads can't be read; run the sampler as root or with {lack}"
+    )
 }
 
 fn own_pid() -> Pid {
@@ -128,19 +153,29 @@ fn describe_tracer(tid: Pid) -> Option<String> {
 
 impl Circumstances {
     fn cause(&self, errno: Errno) -> String {
-        let privilege = match self.own_user {
-            0 => "this root lacks CAP_SYS_PTRACE; start the container with --cap-add SYS_PTRACE",
+        let needs_files = self.other_user.is_some() || !self.is_dumpable;
+        let privilege = match (self.own_user, needs_files) {
+            (0, true) => {
+                "this root lacks CAP_SYS_PTRACE; start the container with --cap-add SYS_PTRACE \
+                --cap-add DAC_READ_SEARCH"
+            }
+            (0, _) => {
+                "this root lacks CAP_SYS_PTRACE; start the container with --cap-add SYS_PTRACE"
+            }
+            (_, true) => "run the sampler as root or with CAP_SYS_PTRACE and CAP_DAC_READ_SEARCH",
             _ => "run the sampler as root or with CAP_SYS_PTRACE",
         };
         if let Some(tracer) = &self.tracer {
-            return format!("{tracer} is tracing it already; detach that, or use --engine perf");
+            return format!(
+                "{tracer} is tracing it already; detach that, or use `sampler attach --engine perf`"
+            );
         }
         match (self.yama, self.other_user) {
             _ if self.is_filtered => "a seccomp filter forbids ptrace; start the container with \
                 --cap-add SYS_PTRACE, or with a seccomp profile that allows ptrace"
                 .to_owned(),
             (3.., _) => "Yama's ptrace_scope is 3, which forbids ptrace until the next boot; \
-                use --engine perf"
+                `sampler attach` and `run` can use --engine perf"
                 .to_owned(),
             _ if self.has_capability => by_security_module(errno),
             (_, Some(user)) if self.own_user != 0 => {

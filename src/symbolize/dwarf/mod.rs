@@ -1,5 +1,6 @@
 //! Lines and inlined frames from DWARF.
 
+mod calls;
 mod reader;
 mod split;
 mod supplementary;
@@ -9,6 +10,7 @@ use std::convert::Infallible;
 use addr2line::{Context, Frame, LookupContinuation, LookupResult};
 use gimli::SectionId;
 
+use self::calls::CallSites;
 use self::reader::{Bytes, within_stack_allowance};
 use self::split::SplitUnits;
 use super::demangle::readable;
@@ -40,6 +42,7 @@ const NEEDED: [SectionId; 10] = [
 pub struct Dwarf {
     context: Context<Bytes>,
     split_units: SplitUnits,
+    call_sites: CallSites,
     size: usize,
 }
 
@@ -63,6 +66,7 @@ impl Dwarf {
         Some(Self {
             context: context.ok()?,
             split_units: SplitUnits::default(),
+            call_sites: CallSites::default(),
             size,
         })
     }
@@ -73,17 +77,8 @@ impl Dwarf {
         if address == u64::MAX {
             return Vec::new();
         }
-        let frames = within_stack_allowance(|| {
-            let mut lookup = self.context.find_frames(address);
-            loop {
-                lookup = match lookup {
-                    LookupResult::Output(frames) => break frames,
-                    LookupResult::Load { load, continuation } => {
-                        continuation.resume(self.split_units.find(&load, search))
-                    }
-                };
-            }
-        });
+        let frames =
+            within_stack_allowance(|| self.finish(self.context.find_frames(address), search));
         let Ok(mut frames) = frames else {
             return Vec::new();
         };
@@ -101,6 +96,30 @@ impl Dwarf {
                 }
                 Err(_) => return Vec::new(),
             }
+        }
+    }
+
+    /// The function that is called by the instruction that holds an address.
+    pub fn callee(&self, address: u64, search: &mut Search) -> Option<String> {
+        let returns_to = address.checked_add(1)?;
+        let lookup = || self.finish(self.context.find_dwarf_and_unit(address), search);
+        self.call_sites
+            .callee(within_stack_allowance(lookup)?, returns_to)
+    }
+
+    /// Gives a lookup the split units that it asks for.
+    fn finish<L: LookupContinuation<Buf = Bytes>>(
+        &self,
+        mut lookup: LookupResult<L>,
+        search: &mut Search,
+    ) -> L::Output {
+        loop {
+            lookup = match lookup {
+                LookupResult::Output(output) => return output,
+                LookupResult::Load { load, continuation } => {
+                    continuation.resume(self.split_units.find(&load, search))
+                }
+            };
         }
     }
 

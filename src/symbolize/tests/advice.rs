@@ -17,7 +17,17 @@ fn recording_of(process: &str, kind: ModuleKind, path: &str, periods: u32) -> Re
         ..Module::default()
     };
     let (map, root, uid) = (None, None, 0);
-    let mut case = Case::of(module, Source::Jit { map, root, uid }, &[0x10]).later();
+    let mut case = Case::of(
+        module,
+        Source::Jit {
+            inherited: Vec::new(),
+            map,
+            root,
+            uid,
+        },
+        &[0x10],
+    )
+    .later();
     case.names();
     let mut recording = case.recording;
     recording.processes.push(Process {

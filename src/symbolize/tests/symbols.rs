@@ -178,7 +178,16 @@ fn jit_code_is_named_once_its_own_map_lists_it() {
             ..Module::default()
         };
         let (map, root) = (held.clone(), None);
-        Case::of(module, Source::Jit { map, root, uid }, &[0x1008])
+        Case::of(
+            module,
+            Source::Jit {
+                inherited: Vec::new(),
+                map,
+                root,
+                uid,
+            },
+            &[0x1008],
+        )
     };
     let (mut own, mut foreign) = (case(owner), case(owner + 1));
     assert_eq!(own.names(), ["[jit]"]);

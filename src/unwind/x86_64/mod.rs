@@ -15,20 +15,31 @@ use crate::model::registers::Registers;
 /// `mov $SYS_rt_sigreturn, %rax` or `%eax`, then `syscall`.
 const SIGNAL_RETURNS: [&[u8]; 2] = [b"\x48\xc7\xc0\x0f\0\0\0\x0f\x05", b"\xb8\x0f\0\0\0\x0f\x05"];
 
-/// The start of glibc's `__start_context`, to which a `makecontext` function returns.
-const CONTEXT_END: &[u8] = b"\x48\x89\xdc";
-
 pub(super) fn plan_without_table(place: Place, plt: Option<u64>, read: &mut ReadCode) -> Plan {
     if let Some(rule) = signal_rule(place, read) {
         return Plan::Known(rule);
-    }
-    if place.is_return && place.code.image.is_some() && read(place.pc, 3) == CONTEXT_END {
-        return Plan::Root;
     }
     match plt.and_then(|start| plt_depth(start, place.pc, read)) {
         Some(depth) => Plan::Known(Rule::new(SP, depth + 8, Saved::At(-8), Vec::new())),
         None => epilogue::plan(place.pc, read),
     }
+}
+
+/// Whether the code ends the program: a few instructions with a call in them, and then `hlt`. So
+/// does the code to which a coroutine of `makecontext` or Boost returns.
+pub(super) fn only_exits(pc: u64, read: &mut ReadCode) -> bool {
+    use iced_x86::{Decoder, FlowControl::*, Mnemonic};
+    let (code, mut follows_call) = (read(pc, 64), false);
+    for instruction in Decoder::new(64, &code, 0) {
+        match instruction.flow_control() {
+            _ if instruction.mnemonic() == Mnemonic::Hlt => return follows_call,
+            flow @ (Next | Call | IndirectCall | ConditionalBranch) => {
+                follows_call = matches!(flow, Call | IndirectCall)
+            }
+            _ => break,
+        }
+    }
+    false
 }
 
 /// The way out of a signal trampoline, if this is one.
