@@ -25,8 +25,8 @@ pub type Stamp = (u64, i64, i64);
 pub trait Host {
     /// Up to `length` bytes of a live process.
     fn code(&mut self, tid: Pid, address: u64, length: usize) -> Vec<u8>;
-    /// Its executable mappings now, unless they have been asked for too often.
-    fn mappings(&mut self, task: Task) -> Option<Vec<Region>>;
+    /// Its executable mappings now. If they have been asked for too often, only the wanted one.
+    fn mappings(&mut self, task: Task, wanted: u64) -> Option<Vec<Region>>;
     /// The file behind a mapping, unless its stamp is known.
     fn file(
         &mut self,
@@ -90,8 +90,11 @@ impl Host for ProcHost {
         Remote::of(tid).bytes(address, length)
     }
 
-    fn mappings(&mut self, task: Task) -> Option<Vec<Region>> {
-        self.maps_budget.spend(|| maps::executable(task))?.ok()
+    fn mappings(&mut self, task: Task, wanted: u64) -> Option<Vec<Region>> {
+        match self.maps_budget.spend(|| maps::executable(task)) {
+            Some(all) => all.ok(),
+            None => Some(vec![maps::executable_at(task, wanted)?]),
+        }
     }
 
     fn file(

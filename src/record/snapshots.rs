@@ -70,7 +70,7 @@ impl<S: Sink> Recorder<S> {
         let mut walk = self.walk(&space, task, copy);
         if matches!(walk.end, StackEnd::UnknownCode | StackEnd::BadReturnAddress) {
             walk = self
-                .walk_with_newer_maps(&space, task, copy)
+                .walk_with_newer_maps(&space, task, copy, walk.unmapped)
                 .unwrap_or(walk);
         }
         let mut frames = Vec::with_capacity(copy.kernel_frames.len() + walk.frames.len());
@@ -96,8 +96,9 @@ impl<S: Sink> Recorder<S> {
         known: &Space,
         task: Task,
         copy: &StackCopy,
+        unmapped: u64,
     ) -> Option<Walk> {
-        let regions = known.regions_extended_by(self.host.mappings(task)?)?;
+        let regions = known.regions_extended_by(self.host.mappings(task, unmapped)?)?;
         let space = self.space_with(task, regions)?;
         let walk = self.walk(&space, task, copy);
         walk.end.error().is_none().then(|| {

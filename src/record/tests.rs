@@ -24,7 +24,7 @@ impl Host for Machine {
     fn code(&mut self, _: Pid, _: u64, _: usize) -> Vec<u8> {
         Vec::new()
     }
-    fn mappings(&mut self, _: Task) -> Option<Vec<Region>> {
+    fn mappings(&mut self, _: Task, _: u64) -> Option<Vec<Region>> {
         Some(vec![region(0x1000, 1), region(0x3000, 3)])
     }
     fn file(

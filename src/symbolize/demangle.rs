@@ -107,7 +107,7 @@ mod tests {
         ("_Dmain", "D main"),
         ("_D3app4Cart5totalMxFNaNbZi", "app.Cart.total"),
         ("_D3app5outerFiAyaZ5innerMFZv", "app.outer.inner"),
-        ("_D3app__T3BoxTiVii3ZQm3getMFZi", "app.Box.get"),
+        ("_D3app__T3BoxTiVii3ZQl3getMFZi", "app.Box.get"),
         ("_D3std5stdio__T7writelnTAyaZQnFNfQjZv", "std.stdio.writeln"),
         ("parse.part.0.cold", "parse"),
         ("__GI___clone", "__clone"),

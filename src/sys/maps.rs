@@ -47,6 +47,14 @@ pub fn executable(task: Task) -> io::Result<Vec<Region>> {
     list(file, b'x')
 }
 
+/// The executable mapping that holds an address, at a cost that is the same however many there are.
+/// `None` also if the kernel can't be asked for a single one.
+pub fn executable_at(task: Task, address: u64) -> Option<Region> {
+    let file = File::open(task.path("maps")).ok()?;
+    let region = next_executable(&file, address).ok()??;
+    region.range.contains(&address).then_some(region)
+}
+
 /// The readable mappings, in address order.
 pub fn readable(task: Task) -> io::Result<Vec<Region>> {
     list(File::open(task.path("maps"))?, b'r')
@@ -54,37 +62,47 @@ pub fn readable(task: Task) -> io::Result<Vec<Region>> {
 
 /// Asks for one mapping at a time, which spares formatting every thread's stack as text.
 fn query_executable(file: &File) -> io::Result<Vec<Region>> {
+    let (mut regions, mut from) = (Vec::new(), 0);
+    while let Some(mut region) = next_executable(file, from)? {
+        // It may have merged with the one before since that was asked for.
+        region.file_offset += from.saturating_sub(region.range.start);
+        region.range.start = region.range.start.max(from);
+        from = region.range.end;
+        regions.push(region);
+    }
+    Ok(regions)
+}
+
+/// The first executable mapping that ends above an address.
+fn next_executable(file: &File, address: u64) -> io::Result<Option<Region>> {
     const PROCMAP_QUERY: u64 = 0xc068_6611;
     const EXECUTABLE: u64 = 0x04;
     const COVERING_OR_NEXT: u64 = 0x10;
-    let mut regions: Vec<Region> = Vec::new();
     let mut name = [0u8; 4096];
-    loop {
-        let mut query = Query {
-            size: size_of::<Query>() as u64,
-            query_flags: EXECUTABLE | COVERING_OR_NEXT,
-            query_address: regions.last().map_or(0, |region| region.range.end),
-            name_size: name.len() as u32,
-            name_address: name.as_mut_ptr() as u64,
-            ..Query::default()
+    let mut query = Query {
+        size: size_of::<Query>() as u64,
+        query_flags: EXECUTABLE | COVERING_OR_NEXT,
+        query_address: address,
+        name_size: name.len() as u32,
+        name_address: name.as_mut_ptr() as u64,
+        ..Query::default()
+    };
+    // SAFETY: the kernel writes only to `query` and to `name_size` bytes of `name`.
+    if unsafe { libc::ioctl(file.as_raw_fd(), PROCMAP_QUERY as _, &raw mut query) } != 0 {
+        let error = io::Error::last_os_error();
+        return match error.raw_os_error() {
+            Some(libc::ENOENT) => Ok(None),
+            _ => Err(error),
         };
-        // SAFETY: the kernel writes only to `query` and to `name_size` bytes of `name`.
-        if unsafe { libc::ioctl(file.as_raw_fd(), PROCMAP_QUERY as _, &raw mut query) } != 0 {
-            let error = io::Error::last_os_error();
-            return match error.raw_os_error() {
-                Some(libc::ENOENT) => Ok(regions),
-                _ => Err(error),
-            };
-        }
-        let length = (query.name_size as usize).saturating_sub(1).min(name.len());
-        regions.push(Region {
-            range: query.start.max(query.query_address)..query.end,
-            file_offset: query.file_offset + query.query_address.saturating_sub(query.start),
-            device: (query.device_major, query.device_minor),
-            inode: query.inode,
-            path: name[..length].to_vec(),
-        });
     }
+    let length = (query.name_size as usize).saturating_sub(1).min(name.len());
+    Ok(Some(Region {
+        range: query.start..query.end,
+        file_offset: query.file_offset,
+        device: (query.device_major, query.device_minor),
+        inode: query.inode,
+        path: name[..length].to_vec(),
+    }))
 }
 
 fn list(file: File, permission: u8) -> io::Result<Vec<Region>> {

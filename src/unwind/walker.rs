@@ -36,6 +36,8 @@ pub struct Walk {
     pub end: StackEnd,
     /// The root's sp, if the walk went straight up to it.
     pub top: Option<u64>,
+    /// The last address that was taken for code and lay in no mapping; 0 if there was none.
+    pub unmapped: u64,
 }
 
 /// The frame that a walk has come to.
@@ -52,6 +54,7 @@ struct Cursor {
 struct Target<'a> {
     space: &'a AddressSpace,
     memory: &'a mut dyn Memory,
+    unmapped: u64,
 }
 
 impl Walker {
@@ -77,7 +80,11 @@ impl Walker {
         memory: &mut dyn Memory,
     ) -> Walk {
         self.sites.begin_walk();
-        let target = &mut Target { space, memory };
+        let target = &mut Target {
+            space,
+            memory,
+            unmapped: 0,
+        };
         let mut frame = Cursor {
             registers: *registers,
             is_return: false,
@@ -114,7 +121,12 @@ impl Walker {
         }
         let is_straight = end == StackEnd::Root && hops.is_empty();
         let top = frame.registers.get(SP).filter(|_| is_straight);
-        Walk { frames, end, top }
+        Walk {
+            frames,
+            end,
+            top,
+            unmapped: target.unmapped,
+        }
     }
 
     /// Whether the stack's bytes alone vouch for the walk's functions. On arm64 a leaf's caller
@@ -446,9 +458,13 @@ impl Cursor {
 }
 
 impl<'a> Target<'a> {
-    fn place(&self, frame: &Cursor) -> Option<Place<'a>> {
+    fn place(&mut self, frame: &Cursor) -> Option<Place<'a>> {
         let (pc, is_return) = (frame.registers.pc, frame.is_return);
-        let code = self.space.find(pc.checked_sub(is_return.into())?)?;
+        let address = pc.checked_sub(is_return.into())?;
+        let Some(code) = self.space.find(address) else {
+            self.unmapped = address;
+            return None;
+        };
         Some(Place {
             code,
             pc,

@@ -9,6 +9,8 @@ mod install;
 mod lab;
 mod layers;
 mod library;
+mod losses;
+mod names;
 mod outputs;
 mod perf;
 mod push;

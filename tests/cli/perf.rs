@@ -152,3 +152,15 @@ fn ended_threads_give_their_events_back_and_lost_births_are_found() {
     let stats = lab.json("stats.json");
     assert_eq!([&stats["processes"], &stats["threads"]], [2, 102]);
 }
+
+#[test]
+#[ignore = "needs perf_event and namespaces"]
+fn a_container_whose_clock_is_behind_is_recorded() {
+    let lab = Lab::new();
+    let program = lab.build("names/coroutine", &[]);
+    lab.shell(&format!(
+        "unshare --time --monotonic -5 --fork $SAMPLER run --engine perf -o a.folded -- {program}"
+    ))
+    .ok();
+    assert!(lab.stacks("a.folded").count(&["step"]) > 30);
+}

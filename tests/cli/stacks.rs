@@ -6,7 +6,7 @@ use crate::lab::{FP, Lab, NO_FP, Stacks, fixture, status_field, wait_until};
 
 /// Nearly every stack that holds the last frame holds them all, and is whole.
 #[track_caller]
-fn assert_reached_by(stacks: &Stacks, frames: &[&str]) {
+pub fn assert_reached_by(stacks: &Stacks, frames: &[&str]) {
     let seen = stacks.count(&frames[frames.len() - 1..]);
     assert!(
         seen > 10 && stacks.count(frames) * 10 >= seen * 9,

@@ -71,6 +71,18 @@ impl Mappings {
         (insert(&mut self.regions, new).iter()).any(|old| old.inode != inode)
     }
 
+    /// Looks up the one mapping that a thread is seen in, if it is news. A JIT's may be gone as
+    /// soon as the thread goes on, and there may be too many to read them all each time.
+    pub fn look_up(&mut self, task: Task, pc: u64) {
+        if self.is_empty() || self.has_code_at(pc) {
+            return;
+        }
+        self.mark_stale();
+        if maps::executable_at(task, pc).is_some_and(|new| self.add(new)) {
+            self.unloads_until = clock::now() + SECOND;
+        }
+    }
+
     fn replace(&mut self, regions: Vec<Region>) {
         self.is_stale = false;
         if regions.is_empty() || regions == self.regions {

@@ -158,6 +158,8 @@ impl Taken {
         if process.mappings.is_unloading_code() {
             process.mappings.mark_stale();
             job.update_maps(task);
+        } else {
+            process.mappings.look_up(task, registers.pc);
         }
         let (copy, wait) = match request.blocked {
             Some(entry) if is_still_at(&entry, &registers) => {

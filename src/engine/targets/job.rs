@@ -139,11 +139,18 @@ impl Job {
         has_worked
     }
 
-    /// Reads the mappings again if a thread is seen outside them.
+    /// Sees to it that the recorder knows of the code that a thread is seen in.
     pub fn find_code(&mut self, task: Task, pc: u64) {
-        if let Some(process) = (self.process(task.pid)).filter(|it| !it.mappings.has_code_at(pc)) {
-            process.mappings.mark_stale();
+        let Some(process) = (self.processes.get_mut(&task.pid)).filter(|it| !it.is_foreign) else {
+            return;
+        };
+        let mappings = &mut process.mappings;
+        mappings.look_up(task, pc);
+        if mappings.version() == 0 || !mappings.has_code_at(pc) {
+            mappings.mark_stale();
             self.update_maps(task);
+        } else if let Some(news) = self.maps_reader.announce(mappings, task) {
+            self.channel.send(news);
         }
     }
 

@@ -1,0 +1,76 @@
+//! A recording is kept whatever happens to its place, and an empty one is never a silent success.
+
+use std::fs;
+
+use crate::lab::{Lab, wait_until};
+
+/// Runs a script with a small disk of its own at `disk`.
+fn with_small_disk(script: &str) -> String {
+    format!("mkdir disk && mount -t tmpfs -o size=512k none disk && export TMPDIR=$PWD && {script}")
+}
+
+#[test]
+fn a_recording_outlives_the_folder_of_its_output() {
+    let lab = Lab::new();
+    let done = lab.shell(
+        "mkdir out safe; TMPDIR=$PWD/safe $SAMPLER run -o out/a.svg -- sh -c 'sleep 0.3; rm -r out'",
+    );
+    let rescued = fs::read_dir(lab.path("safe")).unwrap().next().unwrap();
+    let rescued = rescued.unwrap().path().display().to_string();
+    done.says(&rescued);
+    lab.sampler(&format!("report {rescued} -o a.folded")).ok();
+    assert!(lab.stacks("a.folded").total() > 10);
+}
+
+#[test]
+#[ignore = "needs namespaces"]
+fn in_a_container_with_a_full_disk_the_last_capture_stays() {
+    let lab = Lab::new();
+    let script = with_small_disk(
+        "$SAMPLER run -o disk/a.folded -- sleep 0.2 && cp disk/a.sampler good; \
+        cat /dev/zero > disk/ballast; \
+        for try in 1 2; do $SAMPLER run -o disk/a.folded -- touch ran && exit 9; done; \
+        cmp good disk/a.sampler",
+    );
+    let done = lab.run(&["unshare", "--mount", "sh", "-c", &script]);
+    done.ok().says("can't write");
+    assert!(!lab.path("ran").exists());
+}
+
+#[test]
+#[ignore = "needs namespaces"]
+fn in_a_container_intervals_go_on_after_a_full_disk() {
+    let lab = Lab::new();
+    lab.write(
+        "fill",
+        "cat /dev/zero > disk/ballast
+        until grep -q 'is lost' stderr; do sleep 0.1; done
+        rm disk/*
+        until [ $(ls disk | grep -c folded) -ge 3 ]; do sleep 0.1; done
+        touch recovered",
+    );
+    let script = with_small_disk("$SAMPLER run --every 200ms -o disk/a.folded -- sh fill");
+    let _running = lab.start(&["unshare", "--mount", "sh", "-c", &script]);
+    wait_until("intervals are written again", || {
+        lab.path("recovered").exists()
+    });
+}
+
+#[test]
+fn too_few_descriptors_are_refused_before_the_command_starts() {
+    let lab = Lab::new();
+    let done = lab.shell("ulimit -n 20; $SAMPLER run -o a.folded -- touch ran");
+    assert!(!done.says("ulimit").status.success());
+    assert!(!lab.path("ran").exists());
+}
+
+#[test]
+fn an_input_with_no_samples_or_two_counts_is_named() {
+    let lab = Lab::new();
+    lab.write("empty.folded", "");
+    lab.sampler("report empty.folded")
+        .says("empty.folded holds no samples");
+    lab.write("diff.folded", "main;work 3 5\nmain;rest 7 0\n");
+    let done = lab.sampler("report diff.folded").says("two counts");
+    assert!(!done.status.success());
+}
