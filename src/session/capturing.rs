@@ -170,7 +170,7 @@ impl Capturing {
         let created = (self.captures.create)(header.start_unix_ns);
         // The writer copies it to its place if there is room by then.
         let in_memory = |error| {
-            if first_tick > 0 {
+            if self.is_continuous {
                 Ok(files::in_memory()?)
             } else {
                 Err(error)

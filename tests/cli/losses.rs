@@ -44,7 +44,7 @@ fn in_a_container_intervals_go_on_after_a_full_disk() {
     lab.write(
         "fill",
         "cat /dev/zero > disk/ballast
-        until grep -q 'is lost' stderr; do sleep 0.1; done
+        until grep -q 'make room' stderr; do sleep 0.1; done
         rm disk/*
         until [ $(ls disk | grep -c folded) -ge 3 ]; do sleep 0.1; done
         touch recovered",

@@ -102,7 +102,11 @@ impl Tracer {
 
     /// Handles the thread's report, if it has one.
     fn poll(&mut self, job: &mut Job, tid: Pid) -> bool {
-        let report = wait::peek_tracee(tid);
+        // The command is another thread's child, and no tracee either once it has been let go.
+        let report = match job.command == Some(tid) {
+            true => wait::peek(tid),
+            false => wait::peek_tracee(tid),
+        };
         report
             .inspect(|&report| self.handle(job, tid, report))
             .is_some()
@@ -116,6 +120,9 @@ impl Tracer {
 
     fn scan(&mut self, job: &mut Job) {
         self.scan_at = u64::MAX;
+        if let Some(command) = job.command.filter(|it| !self.tracees.contains_key(it)) {
+            self.poll(job, command);
+        }
         for _ in 0..REPORTS_PER_SCAN {
             // A zombie that we hold would hide the reports behind it.
             let has_zombies = !self.zombies.is_empty();
