@@ -43,10 +43,12 @@ PIPELINES = [
     "seq 60 | xargs -P8 -n1 sh -c 'seq $0 9000 | cksum' | sort | cksum",
 ]
 GIT = [
-    f"rm -rf copy; git init -q copy; cp -r '{ROOT}/src' '{ROOT}/fixtures' copy; cd copy; git add .;"
-    " export GIT_{AUTHOR,COMMITTER}_{NAME=a,EMAIL=a,DATE=2020-01-01T00:00:00Z};"
-    " git commit -qm a; git gc -q; git clone -q --no-local . clone; cd clone; git fsck;"
-    " git log -p | cksum; git archive HEAD | cksum; git grep -c fn | cksum"
+    (
+        f"rm -rf copy; git init -q copy; cp -r '{ROOT}/src' '{ROOT}/fixtures' copy; cd copy; git add .;"
+        " export GIT_{AUTHOR,COMMITTER}_{NAME=a,EMAIL=a,DATE=2020-01-01T00:00:00Z};"
+        " git commit -qm a; git gc -q; git clone -q --no-local . clone; cd clone; git fsck;"
+        " git log -p | cksum; git archive HEAD | cksum; git grep -c fn | cksum"
+    )
 ]
 # The tests of VSOCK hang on a virtual machine that has no loopback for it.
 CPYTHON = [
@@ -57,7 +59,9 @@ CPYTHON = [
 
 def verdicts(output: str) -> str:
     """Of a test run's output, the part that doesn't change from run to run."""
-    return "\n".join(re.findall(r"^(?:FAIL:|ERROR:|Ran \d+|OK|FAILED).*?(?= in \S+s$|$)", output, re.M))
+    return "\n".join(
+        re.findall(r"^(?:FAIL:|ERROR:|Ran \d+|OK|FAILED).*?(?= in \S+s$|$)", output, re.MULTILINE)
+    )
 
 
 def outcome(script: str, wrapper: Sequence[str], essence: Callable[[str], str]) -> list[str]:

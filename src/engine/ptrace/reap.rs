@@ -53,7 +53,8 @@ impl Tracer {
             None => 0,
             Some(Obstacle::OwnChild) => {
                 zombie.retry_at = u64::MAX;
-                return drop(self.zombies.insert(pid, zombie));
+                self.zombies.insert(pid, zombie);
+                return;
             }
             Some(Obstacle::Doubt) => PATIENCE_IN_DOUBT,
             Some(Obstacle::Transfer { has_other_threads }) if has_other_threads => {
