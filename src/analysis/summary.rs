@@ -16,6 +16,8 @@ use crate::symbolize;
 const NOTABLE_PERCENT: f64 = 1.0;
 const NOTABLE_MISSED_PERCENT: f64 = 5.0;
 const DOMINANT_PERCENT: f64 = 50.0;
+/// That a shorter recording has no samples is no surprise, and not worth breaking `-q` for.
+const BRIEF_PERIODS: u64 = 10;
 
 /// Its fields are the keys of `--stats`.
 #[derive(Default, Serialize)]
@@ -78,7 +80,11 @@ impl Summary {
                 self.warnings.extend(symbolize::advice(recording));
             }
         }
-        self.alarms.extend(profile.emptiness.iter().cloned());
+        let emptiness = profile.emptiness.iter().cloned();
+        match profile.duration_ns / BRIEF_PERIODS < profile.period_ns {
+            true => self.warnings.extend(emptiness),
+            false => self.alarms.extend(emptiness),
+        }
         self.warnings.splice(..0, self.alarms.iter().cloned());
         self.add_stacks(profile);
         (self.period_ns, self.duration_ns) = (profile.period_ns, profile.duration_ns);

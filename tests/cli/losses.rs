@@ -74,3 +74,10 @@ fn an_input_with_no_samples_or_two_counts_is_named() {
     let done = lab.sampler("report diff.folded").says("two counts");
     assert!(!done.status.success());
 }
+
+#[test]
+fn a_long_recording_with_no_samples_is_named_even_when_quiet() {
+    let lab = Lab::new();
+    let done = lab.sampler("run -q --paused -o a.folded -- sleep 0.5");
+    done.says("holds no samples");
+}
