@@ -135,10 +135,7 @@ impl Capture {
                 let names = Vec::from_iter(Format::ALL.iter().map(|it| it.name));
                 format!("{format} is no format; use one of {}", names.join(", "))
             })?;
-            let view = View {
-                timeline: format.needs_timeline,
-                ..View::default()
-            };
+            let view = format.view(&View::default());
             Ok(format.write(&Profile::build(&self.inputs, &view), false, out)?)
         })
     }

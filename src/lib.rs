@@ -27,6 +27,7 @@ mod sys;
 #[cfg(test)]
 mod testing;
 mod unwind;
+mod waits;
 
 pub use api::{Capture, Error, Sampler};
 /// The entry point of the binary. It is not part of the library's interface.

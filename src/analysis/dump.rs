@@ -1,27 +1,30 @@
 //! What a dump says. The fields are the keys of `--json`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Serialize, Serializer};
 
-use super::deadlocks::{Link, cycles};
 use crate::model::Pid;
 use crate::model::record::{Node, StackEnd, State};
 use crate::model::recording::{Recording, Span};
-use crate::profile::{describe_wait, lock_of};
+use crate::waits::{DeadlockLink, Moment, Party, WaitGraph};
 
 #[derive(Serialize)]
 pub struct Dump {
     pub processes: Vec<Process>,
     /// Each link waits for the next, and the last for the first.
-    pub deadlocks: Vec<Vec<Link>>,
+    pub deadlocks: Vec<Vec<DeadlockLink>>,
     pub warnings: Vec<String>,
+    /// The command that would include the peers which are not targets.
+    #[serde(skip)]
+    pub advice: Option<String>,
 }
 
 #[derive(Serialize)]
 pub struct Process {
     pub pid: Pid,
     pub name: String,
+    pub command: Vec<String>,
     pub threads: Vec<Thread>,
 }
 
@@ -35,6 +38,11 @@ pub struct Thread {
     /// The state, the call and what it waits on, in words.
     pub wait: String,
     pub lock: Option<Lock>,
+    /// Everybody who is known to be able to end the wait.
+    pub waits_for: Vec<Party>,
+    /// Joins those to the wait, such as `written by`.
+    #[serde(skip)]
+    pub relation: &'static str,
     /// Innermost first.
     pub frames: Vec<Function>,
     #[serde(serialize_with = "by_end_name")]
@@ -59,6 +67,9 @@ pub struct Function {
 
 impl Dump {
     pub fn new(recording: &Recording, mut warnings: Vec<String>) -> Self {
+        let graph = WaitGraph::new(recording, true);
+        let commands =
+            BTreeMap::from_iter(recording.commands.iter().map(|it| (it.process, &it.words)));
         let latest: BTreeMap<u32, &Span> = recording
             .spans
             .iter()
@@ -70,13 +81,16 @@ impl Dump {
             let new = || Process {
                 pid: owner.pid,
                 name: owner.name.clone(),
+                command: commands
+                    .get(&owner.id)
+                    .map_or(Vec::new(), |&words| words.clone()),
                 threads: Vec::new(),
             };
             processes
                 .entry(owner.id)
                 .or_insert_with(new)
                 .threads
-                .push(Thread::new(recording, span));
+                .push(Thread::new(&graph, span));
         }
         let mut processes: Vec<_> = processes.into_values().collect();
         for process in &mut processes {
@@ -87,8 +101,15 @@ impl Dump {
         warnings.extend(recording.warnings.iter().cloned());
         warnings.extend(recording.costs.disturbance_warnings());
         let threads = processes.iter().flat_map(|process| &process.threads);
+        let outsiders = threads
+            .flat_map(|it| &it.waits_for)
+            .filter(|it| !it.is_target);
+        let outsiders = Vec::from_iter(BTreeSet::from_iter(outsiders.map(|it| it.pid)));
+        let spans = Vec::from_iter(latest.into_values());
+        let last_tick = spans.iter().map(|span| span.start).max().unwrap_or(0);
         Self {
-            deadlocks: cycles(threads.filter_map(Thread::link)),
+            advice: (!outsiders.is_empty()).then(|| graph.command_to_include("dump", &outsiders)),
+            deadlocks: graph.deadlocks(&spans, &mut Moment::at(last_tick)),
             processes,
             warnings,
         }
@@ -96,7 +117,8 @@ impl Dump {
 }
 
 impl Thread {
-    fn new(recording: &Recording, span: &Span) -> Self {
+    fn new(graph: &WaitGraph, span: &Span) -> Self {
+        let (recording, moment) = (graph.recording, &mut Moment::at(span.start));
         let thread = &recording.threads[span.thread as usize];
         let activity = &recording.activities[span.activity as usize];
         Self {
@@ -104,27 +126,19 @@ impl Thread {
             name: thread.name.clone(),
             state: activity.state(),
             call: Some(activity.call.clone()).filter(|call| !call.is_empty()),
-            wait: describe_wait(recording, span),
-            lock: lock_of(recording, span).map(|lock| Lock {
-                name: lock.name,
-                owner_tid: lock.owner.map(|id| recording.threads[id as usize].tid),
+            wait: graph.describe(span),
+            lock: graph.futex_name(span).map(|name| Lock {
+                name,
+                owner_tid: (graph.mutex_owner(span)).map(|id| recording.threads[id as usize].tid),
             }),
+            waits_for: graph.parties(span, moment),
+            relation: graph.awaited_in_words(span, moment).1,
             frames: recording
                 .frames(span.node)
                 .flat_map(|node| frames(recording, node))
                 .collect(),
             end: span.end,
         }
-    }
-
-    fn link(&self) -> Option<Link> {
-        let lock = self.lock.as_ref()?;
-        Some(Link {
-            tid: self.tid,
-            name: self.name.clone(),
-            lock: lock.name.clone(),
-            owner_tid: lock.owner_tid?,
-        })
     }
 }
 

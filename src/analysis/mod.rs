@@ -1,8 +1,11 @@
-//! What can be said of a recording: how it went, what each thread does, and who is deadlocked.
+//! What can be said of a recording: how it went, where its time went and why, and what each thread
+//! does.
 
-mod deadlocks;
 pub mod dump;
+mod findings;
+mod processes;
 mod summary;
 
-pub use deadlocks::Link;
+pub use findings::findings;
+pub use processes::processes;
 pub use summary::Summary;

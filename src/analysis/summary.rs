@@ -5,6 +5,7 @@ use std::io::{self, Write};
 
 use serde::{Serialize, Serializer};
 
+use super::findings::{Finding, findings};
 use crate::model::MOST_DEPTH;
 use crate::model::record::{Engine, StackEnd, State};
 use crate::model::recording::Recording;
@@ -15,6 +16,7 @@ use crate::symbolize;
 /// A fault that touches a smaller share of the samples gets no warning.
 const NOTABLE_PERCENT: f64 = 1.0;
 const NOTABLE_MISSED_PERCENT: f64 = 5.0;
+const MOST_WARNINGS: usize = 3;
 const DOMINANT_PERCENT: f64 = 50.0;
 /// That a shorter recording has no samples is no surprise, and not worth breaking `-q` for.
 const BRIEF_PERIODS: u64 = 10;
@@ -46,11 +48,12 @@ pub struct Summary {
     unreadable_marks: u64,
     sampler_cpu_ns: u64,
     rings: Vec<Ring>,
+    findings: Vec<Finding>,
     pub warnings: Vec<String>,
     pub files: Vec<String>,
     /// The warnings that are given even when quiet: a target's results changed, or nothing was seen.
     #[serde(skip)]
-    pub alarms: Vec<String>,
+    alarms: Vec<String>,
     /// The recording goes on.
     #[serde(skip)]
     pub is_interim: bool,
@@ -87,6 +90,7 @@ impl Summary {
         }
         self.warnings.splice(..0, self.alarms.iter().cloned());
         self.add_stacks(profile);
+        (self.threads, self.findings) = (profile.thread_count as u64, findings(profile));
         (self.period_ns, self.duration_ns) = (profile.period_ns, profile.duration_ns);
         (self.samples, self.idle_samples) = (profile.total(), profile.idle_total());
         self.warnings.extend(profile.warnings().iter().cloned());
@@ -106,9 +110,7 @@ impl Summary {
 
     fn add_tasks(&mut self, recording: &Recording) {
         let pids: BTreeSet<_> = recording.processes[1..].iter().map(|it| it.pid).collect();
-        let tids: BTreeSet<_> = recording.threads[1..].iter().map(|it| it.tid).collect();
         self.processes += pids.len() as u64;
-        self.threads += tids.len() as u64;
         self.max_depth = self.max_depth.max(recording.header.max_depth);
     }
 
@@ -252,13 +254,33 @@ impl Summary {
         };
         let (time, threads) = (duration(self.duration_ns), counted(self.threads, "thread"));
         let missed = counted(self.missed_ticks, "missed tick");
-        vec![
-            format!(
-                "{time}, {} {processes}, {threads}: {samples}{whole}",
-                self.processes
-            ),
-            format!("{missed}; {}", self.pauses()),
-        ]
+        let findings = self.findings.iter().map(|finding| finding.text.clone());
+        let extent = format!(
+            "{time}, {} {processes}, {threads}: {samples}{whole}",
+            self.processes
+        );
+        Vec::from_iter(findings.chain([extent, format!("{missed}; {}", self.pauses())]))
+    }
+
+    /// At most three. Each change to a target's results is in one of them.
+    pub fn chief_warnings(&self, is_quiet: bool) -> Vec<String> {
+        let mut shown = if is_quiet {
+            self.alarms.clone()
+        } else {
+            self.warnings.clone()
+        };
+        let rest = shown.split_off(shown.len().min(MOST_WARNINGS));
+        let (alarms, lesser): (Vec<_>, Vec<_>) =
+            rest.into_iter().partition(|it| self.alarms.contains(it));
+        if let Some(last) = shown.last_mut() {
+            alarms
+                .iter()
+                .for_each(|alarm| *last += &format!("; also {alarm}"));
+            if !lesser.is_empty() {
+                *last += &format!(" (and {} more, which --stats lists)", lesser.len());
+            }
+        }
+        shown
     }
 
     fn pauses(&self) -> String {

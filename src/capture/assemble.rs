@@ -125,6 +125,7 @@ impl Assembler {
                 if let Some(lock) = &mut activity.lock {
                     lock.module = self.modules.get(lock.module).unwrap_or(0);
                     lock.owner = self.threads.get(lock.owner).unwrap_or(0);
+                    lock.joined = self.threads.get(lock.joined).unwrap_or(0);
                 }
                 self.activities
                     .define(activity.id, &mut recording.activities, |id| {
@@ -154,6 +155,34 @@ impl Assembler {
                 (name.folded.iter_mut().chain([&mut name.callee])).for_each(|it| clean([it]));
                 recording.names.insert((name.module, name.address), name);
             }
+            Record::Command(mut command) => {
+                command.process = self.processes.get(command.process)?;
+                command.words.first()?;
+                command.words.iter_mut().for_each(|word| clean([word]));
+                recording.commands.push(command);
+            }
+            Record::OtherEnd(mut end) => {
+                clean([&mut end.name, &mut end.addresses]);
+                for holder in &mut end.holders {
+                    clean([&mut holder.name]);
+                    holder.process = self.processes.get(holder.process).unwrap_or(0);
+                    holder.user = self.threads.get(holder.user).unwrap_or(0);
+                }
+                recording.other_ends.push(end);
+            }
+            Record::Wake(mut wake) => {
+                wake.waiter = self.threads.get(wake.waiter)?;
+                wake.waker = self.threads.get(wake.waker).unwrap_or(0);
+                recording.wakes.push(wake);
+            }
+            Record::Queued(mut queued) => {
+                queued.thread = self.threads.get(queued.thread)?;
+                recording.queued.push(queued);
+            }
+            Record::CpuLimit(mut limit) => {
+                clean([&mut limit.cgroup]);
+                recording.cpu_limit = limit;
+            }
             Record::Stopped(_) => self.is_stopped = true,
             Record::End(_) => self.is_ended = true,
         }
@@ -168,6 +197,7 @@ impl Assembler {
 
     fn add_thread(&mut self, mut thread: Thread) -> u32 {
         clean([&mut thread.name]);
+        thread.creator = self.threads.get(thread.creator).unwrap_or(0);
         thread.process = self.processes.get(thread.process).unwrap_or_else(|| {
             self.add_process(Process {
                 id: thread.process,

@@ -197,6 +197,9 @@ pub struct Sampling {
     /// Leave out the targets' descendants
     #[arg(long)]
     pub no_children: bool,
+    /// Keep each command's name and none of its arguments; otherwise obvious secrets are masked
+    #[arg(long)]
+    pub no_arguments: bool,
     /// Stop every thread at every system call, however many it makes, so that none is interrupted
     #[arg(long)]
     pub guard_calls: bool,
@@ -246,7 +249,7 @@ pub struct Publishing {
 #[derive(Args)]
 #[command(next_help_heading = "View")]
 pub struct ViewOptions {
-    /// Show all time, time running or waiting for a CPU, or time blocked
+    /// Show all time, time running (on a CPU, or queued for one), or time blocked
     #[arg(long, default_value = "wall")]
     mode: ModeName,
     /// The frames that stand before each stack
@@ -279,9 +282,12 @@ pub struct ViewOptions {
     /// Merge stacks from their innermost frame outward
     #[arg(long)]
     reverse: bool,
-    /// Follow each wait for a lock with what the holder was doing
+    /// Follow each wait with what the thread that it waits for was doing
     #[arg(long)]
     blame: bool,
+    /// Keep only the chain of work that decided when the job ended
+    #[arg(long)]
+    critical_path: bool,
     #[command(flatten)]
     pub debug: DebugFiles,
 }
@@ -320,6 +326,8 @@ pub enum Engine {
 enum ModeName {
     Wall,
     Cpu,
+    Oncpu,
+    Queued,
     Blocked,
 }
 
@@ -329,6 +337,7 @@ enum GroupName {
     Process,
     Pid,
     Tid,
+    Command,
     None,
 }
 
@@ -368,6 +377,8 @@ impl ViewOptions {
             mode: match self.mode {
                 ModeName::Wall => Mode::Wall,
                 ModeName::Cpu => Mode::Cpu,
+                ModeName::Oncpu => Mode::OnCpu,
+                ModeName::Queued => Mode::Queued,
                 ModeName::Blocked => Mode::Blocked,
             },
             group_by: match self.group_by {
@@ -375,6 +386,7 @@ impl ViewOptions {
                 GroupName::Process => GroupBy::Process,
                 GroupName::Pid => GroupBy::Pid,
                 GroupName::Tid => GroupBy::Tid,
+                GroupName::Command => GroupBy::Command,
                 GroupName::None => GroupBy::None,
             },
             thread: self.thread.clone(),
@@ -387,7 +399,8 @@ impl ViewOptions {
             no_inline: self.no_inline,
             reverse: self.reverse,
             blame: self.blame,
-            timeline: false,
+            critical_path: self.critical_path,
+            ..View::default()
         })
     }
 }

@@ -9,7 +9,7 @@ use super::args::{Publishing, ViewOptions};
 use super::{Usage, as_usage, terminal};
 use crate::analysis::Summary;
 use crate::model::words::counted;
-use crate::profile::{Input, Profile, View};
+use crate::profile::{Audience, Input, Profile, View};
 use crate::push::Pusher;
 use crate::session::destination::Destination;
 use crate::session::products::{Content, Product};
@@ -32,9 +32,7 @@ impl Publisher {
         view: &ViewOptions,
         quiet: bool,
     ) -> Result<Self> {
-        let mut view = view.view()?;
-        view.timeline = (products.iter())
-            .any(|product| matches!(product.content, Content::Export(it) if it.needs_timeline));
+        let view = view.view()?;
         let stats = options.stats.as_deref().map(Destination::new);
         let destinations = || products.iter().map(|product| &product.destination);
         let is_shared = destinations().any(|it| Some(it) == stats.as_ref());
@@ -69,7 +67,12 @@ impl Publisher {
         mut summary: Summary,
     ) -> Vec<PathBuf> {
         let mut written_files = Vec::new();
-        let profile = Profile::build(inputs, &self.view);
+        let first_format = products.iter().find_map(|product| match product.content {
+            Content::Export(format) => Some(format),
+            Content::Capture => None,
+        });
+        let first_view = first_format.map_or(self.view.clone(), |it| it.view(&self.view));
+        let mut profile = Profile::build(inputs, &first_view);
         summary.measure(inputs, &profile);
         for Product {
             content,
@@ -79,6 +82,7 @@ impl Publisher {
             terminal::show_writing(destination);
             let written = match (content, capture) {
                 (Content::Export(format), _) => {
+                    profile = profile.rebuilt(inputs, format.view(&self.view));
                     destination.write(|out| format.write(&profile, destination.is_gzip(), out))
                 }
                 (Content::Capture, Some(file)) => {
@@ -92,18 +96,18 @@ impl Publisher {
             }
         }
         if let Some(pusher) = self.pusher.as_ref().filter(|_| !summary.is_interim) {
-            pusher.send(&profile);
+            let view = View {
+                audience: Audience::Server,
+                ..self.view.clone()
+            };
+            pusher.send(&profile.rebuilt(inputs, view));
         }
         if let Some(stats) = &self.stats {
             terminal::show_writing(stats);
             let written = stats.write(|out| summary.write_json(out));
             self.note(written);
         }
-        if !self.quiet {
-            print(&summary);
-        } else {
-            (summary.alarms.iter()).for_each(|text| terminal::warn(text));
-        }
+        print(&summary, self.quiet);
         written_files
     }
 
@@ -128,10 +132,12 @@ impl Publisher {
     }
 }
 
-fn print(summary: &Summary) {
-    summary.headlines().iter().for_each(|it| terminal::say(it));
-    summary.warnings.iter().for_each(|it| terminal::warn(it));
-    if !summary.files.is_empty() {
+fn print(summary: &Summary, quiet: bool) {
+    if !quiet {
+        summary.headlines().iter().for_each(|it| terminal::say(it));
+    }
+    (summary.chief_warnings(quiet).iter()).for_each(|it| terminal::warn(it));
+    if !quiet && !summary.files.is_empty() {
         terminal::say(&format!("Wrote {}", summary.files.join(", ")));
     }
 }

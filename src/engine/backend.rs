@@ -46,6 +46,11 @@ pub(super) trait Backend {
 
     /// Arranges for a better snapshot of a blocked thread, if that does it no harm.
     fn stop_blocked(&mut self, _job: &mut Job, _tid: Pid, _request: SampleRequest) {}
+    /// Arranges to see a thread's next few calls, from its next stop on. Returns whether it would
+    /// take a stop to begin.
+    fn watch_calls(&mut self, _tid: Pid) -> bool {
+        false
+    }
     /// A thread has ended, or has blocked while it was owed a snapshot.
     fn settle(&mut self, _job: &mut Job, _tid: Pid) {}
     /// Whether it is still working on a snapshot that it will finish by itself.

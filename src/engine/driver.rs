@@ -7,6 +7,7 @@ use anyhow::{Result, bail};
 use super::attach::Attacher;
 use super::backend::{Abilities, Backend};
 use super::channel::{Channel, Order};
+use super::peer_search::{self, PeerSearch};
 use super::perf::Perf;
 use super::ptrace::Tracer;
 use super::settings::{BackendChoice, Settings};
@@ -34,6 +35,7 @@ struct Driver {
     backend: Box<dyn Backend>,
     attacher: Option<Attacher>,
     ticker: Ticker,
+    peer_search: PeerSearch,
     paused_at: Option<u64>,
     is_stopping: bool,
     next_interval: Tick,
@@ -61,6 +63,7 @@ pub fn run(
         backend,
         attacher: None,
         ticker: Ticker::new(),
+        peer_search: PeerSearch::default(),
         paused_at: settings.paused.then_some(0),
         is_stopping: false,
         next_interval: settings.interval.unwrap_or(Tick::MAX),
@@ -73,6 +76,7 @@ pub fn run(
         .and_then(|()| driver.sample());
     let end = driver.end_tick();
     driver.backend.finish(&mut driver.job);
+    peer_search::send_wakes(&mut driver.job, Tick::MAX);
     driver.end_pause();
     driver.job.channel.send(Observation::Progress(end));
     driver.send_costs();
@@ -230,6 +234,7 @@ impl Driver {
         self.job
             .schedule
             .rest_until(done + (done - now).min(100 * MILLISECOND));
+        (self.peer_search).follow_tick(&mut self.job, self.backend.as_mut(), tick);
         self.job.check_names(done);
         self.ticker.read_counters(&mut self.job, done);
         if done - self.costs_sent_at >= SECOND {

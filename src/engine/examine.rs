@@ -5,10 +5,11 @@ use super::backend::Backend;
 use super::blocked;
 use super::targets::{Job, SampleRequest, refusal};
 use crate::arch::{CALL_ARGUMENTS, SP};
-use crate::model::observation::{Stack, StackCopy, Wait};
-use crate::model::record::{StackEnd, State};
+use crate::model::observation::{Observation, Stack, StackCopy, Wait};
+use crate::model::record::{CounterKind, StackEnd, State};
 use crate::model::registers::Registers;
 use crate::model::{Pid, Tick};
+use crate::sys::memory::Remote;
 use crate::sys::proc::{KernelEntry, Stat, Task};
 use crate::sys::{clock, files};
 
@@ -63,6 +64,8 @@ impl Look<'_> {
         };
         self.job.account(tid)?.set_resting(false);
         self.job.rename(tid, &stat.name);
+        self.job.peers.end_wait(tid);
+        self.report_memory(&stat);
         let took_long = attempt == 1 && self.prepare(&stat)?;
         if stat.state == b'R' || stat.state == b't' && self.backend.holds(tid) {
             // The longer ago it was seen running, the likelier a stop lands in a call.
@@ -95,6 +98,37 @@ impl Look<'_> {
         Some(Outcome::Done)
     }
 
+    fn report_memory(&mut self, stat: &Stat) -> Option<()> {
+        let (pid, value) = (
+            self.task.pid,
+            stat.resident_pages.saturating_mul(procfs::page_size()),
+        );
+        self.job.process(pid)?.counters.is_new_peak(value).then(|| {
+            self.job.channel.send(Observation::Counter {
+                pid,
+                time_ns: self.job.elapsed(),
+                kind: CounterKind::ResidentBytes,
+                value,
+            });
+        })
+    }
+
+    /// Tells `wakes` where the thread is now, if it is blocked.
+    fn note_look(&mut self, entry: Option<&KernelEntry>) -> Option<()> {
+        let (job, tid) = (&mut *self.job, self.task.tid);
+        let switches = job.account(tid)?.count().switches;
+        let is_first = job.thread(tid)?.snapshots.latest().is_none();
+        // It had not run by the tick before.
+        let last_seen = if is_first {
+            0
+        } else {
+            job.schedule.time_of(self.tick.saturating_sub(1))
+        };
+        let blocked = entry.map(|entry| (entry, Remote::of(tid)));
+        (job.wakes).note_look(self.task, blocked, switches, (self.tick, last_seen));
+        Some(())
+    }
+
     /// Does what must precede a snapshot, and says whether that took a while.
     fn prepare(&mut self, stat: &Stat) -> Option<bool> {
         let thread = self.job.thread(self.task.tid)?;
@@ -110,11 +144,12 @@ impl Look<'_> {
     }
 
     fn sample_running(&mut self, stat: &Stat) -> Option<Outcome> {
-        let (job, tid) = (&mut *self.job, self.task.tid);
         // On its way back into the call that a stop of ours took it out of.
-        if job.thread(tid)?.last_call.take_woken() {
+        if self.job.thread(self.task.tid)?.last_call.take_woken() {
             return Some(Outcome::Done);
         }
+        self.note_look(None);
+        let (job, tid) = (&mut *self.job, self.task.tid);
         let request = SampleRequest {
             since: job.thread(tid)?.snapshots.next_since(self.tick),
             asked_at: clock::now(),
@@ -150,8 +185,8 @@ impl Look<'_> {
         let (copy, wants_stop) = self.copy_blocked(&entry)?;
         let process = self.job.process(task.pid)?;
         let remote = process.mappings.remote(task);
-        let owner = process.locks.note_wait(task, remote, &entry);
-        let wait = blocked::describe(task, remote, state, &entry, owner);
+        let named = process.locks.note_wait(task, remote, &entry);
+        let mut wait = blocked::describe(task, remote, state, &entry, named);
 
         let has_moved = process.recount(tid);
         let is_torn = !self.backend.confirm_asleep(self.job, tid, has_moved);
@@ -159,8 +194,18 @@ impl Look<'_> {
             return Some(Outcome::Moved);
         }
         let thread = self.job.thread(tid)?;
-        if thread.last_call.replace(entry) && !thread.has_run() {
-            self.job.account(tid)?.forget_run();
+        let (is_back, has_run) = (thread.last_call.replace(entry), thread.has_run());
+        if is_back {
+            let account = self.job.account(tid)?;
+            let switches = account.count().switches;
+            if !has_run {
+                account.forget_run();
+            }
+            self.job.wakes.note_stop(tid, switches);
+        }
+        self.note_look(Some(&entry));
+        if let Some(call) = entry.call.filter(|_| state == State::Blocked) {
+            wait.awaited = self.job.peers.note_wait(task, Remote::of(tid), call);
         }
         if self.job.account(tid)?.has_run() {
             self.job.note_run(tid);

@@ -1,7 +1,7 @@
 //! Watches a job and turns what it sees into observations.
 //!
-//! `activity`, `blocked` and `memory` each keep their own part of a thread's state, and know
-//! nothing of the tree in `targets` that holds those parts. A backend gets the stacks of running
+//! `activity`, `blocked`, `memory` and `peers` each keep their own part of a thread's state, and
+//! know nothing of the tree in `targets` that holds those parts. A backend gets the stacks of running
 //! threads, and `driver` runs it all.
 
 mod activity;
@@ -15,6 +15,8 @@ mod examine;
 #[cfg(test)]
 mod examine_tests;
 mod memory;
+mod peer_search;
+mod peers;
 pub mod perf;
 mod ptrace;
 mod settings;

@@ -17,6 +17,8 @@ pub struct Settings {
     pub with_children: bool,
     pub suspend_always: bool,
     pub guard_calls: bool,
+    /// Of each command line, only the name is kept.
+    pub no_arguments: bool,
     /// Running threads aren't wanted, so they aren't stopped.
     pub only_blocked: bool,
     /// Threads with other names aren't stopped.
@@ -36,6 +38,7 @@ impl Settings {
             with_children: true,
             suspend_always: false,
             guard_calls: false,
+            no_arguments: false,
             only_blocked: false,
             only_threads: None,
         }

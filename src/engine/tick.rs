@@ -1,6 +1,6 @@
 //! One tick: looks at the threads that have changed, and at the counters.
 
-use super::activity::SearchBudgets;
+use super::activity::{CpuLimits, SearchBudgets};
 use super::backend::Backend;
 use super::examine::examine;
 use super::targets::Job;
@@ -18,6 +18,8 @@ pub struct Ticker {
     searches: SearchBudgets,
     counters: Budget,
     next_counters_at: u64,
+    titles: Budget,
+    cpu_limits: CpuLimits,
 }
 
 impl Ticker {
@@ -26,6 +28,8 @@ impl Ticker {
             searches: SearchBudgets::default(),
             counters: Budget::new(1000, MILLISECOND),
             next_counters_at: 0,
+            titles: Budget::new(200, 50 * MILLISECOND),
+            cpu_limits: CpuLimits::default(),
         }
     }
 
@@ -51,6 +55,11 @@ impl Ticker {
             if needs_a_look(job, backend, tid, tick) == Some(true) {
                 examine(job, backend, tid, tick);
             }
+            self.report_queued(job, Task { pid, tid }, tick);
+        }
+        if let Some(&tid) = changed.first() {
+            job.peers.note_run(pid);
+            self.report_title(job, Task { pid, tid }, tick);
         }
         if may_have_new_owners {
             update_owners(job, pid, tick);
@@ -62,6 +71,23 @@ impl Ticker {
             Some(_) => backend.settle(job, pid),
             None => {}
         }
+    }
+
+    fn report_queued(&mut self, job: &mut Job, task: Task, tick: Tick) -> Option<()> {
+        let (tid, now, period_ns) = (task.tid, clock::now(), job.settings.period_ns);
+        let periods = Some(job.account(tid)?.take_queued(now, period_ns)).filter(|&it| it > 0)?;
+        job.channel.send(Observation::Queued { tid, tick, periods });
+        (job.channel).send(Observation::CpuLimit(self.cpu_limits.read(task, now)?));
+        Some(())
+    }
+
+    fn report_title(&mut self, job: &mut Job, task: Task, tick: Tick) -> Option<()> {
+        let (pid, now, no_arguments) = (task.pid, clock::now(), job.settings.no_arguments);
+        let title = &mut job.process(pid).filter(|_| !no_arguments)?.title;
+        title.is_due(now).then_some(())?;
+        let words = self.titles.spend(|| title.read(task, now))??;
+        job.channel.send(Observation::Command { pid, tick, words });
+        Some(())
     }
 
     /// Reads those that are most out of date, as far as the budget goes.
@@ -132,7 +158,7 @@ fn update_owners(job: &mut Job, pid: Pid, tick: Tick) -> Option<()> {
             .thread(tid)
             .and_then(|it| it.snapshots.latest().cloned());
         if let Some((_, mut wait)) = latest
-            && let Resource::Futex { address, owner } = &mut wait.resource
+            && let Resource::Futex { address, owner, .. } = &mut wait.resource
             && *address == mutex
             && holder != Some(tid)
             && std::mem::replace(owner, holder) != holder

@@ -17,6 +17,8 @@ use crate::profile::Tree;
 const SEMICOLON: char = '\x01';
 /// Begins each line, or one that begins with `# ` would be dropped.
 const LINE_START: char = '\x02';
+/// Precedes the number of a node that has a note, as eight hexadecimal digits from `FIRST_SHADE` on.
+const NOTE: char = '\x03';
 /// Plus its shade, ends each name. Inferno colours by name, and takes a last word for a count.
 const FIRST_SHADE: u8 = 0x0e;
 
@@ -44,6 +46,8 @@ pub struct Flame<'a> {
     pub shade: &'a dyn Fn(u32) -> u8,
     /// Replaces the count and share that follow a name in its tooltip. It holds no parentheses.
     pub figures: Option<&'a dyn Fn(u32) -> String>,
+    /// Follows them.
+    pub note: &'a dyn Fn(u32) -> Option<String>,
 }
 
 impl Flame<'_> {
@@ -124,6 +128,11 @@ impl Flame<'_> {
         if let Some(figures) = self.figures {
             label = format!("{label} ({})", figures(node));
         }
+        if (self.note)(node).is_some() {
+            let digits = (0..8).rev().map(|place| (node >> (4 * place)) as u8 & 0xf);
+            label.push(NOTE);
+            label.extend(digits.map(|digit| char::from(FIRST_SHADE + digit)));
+        }
         label.push(char::from(FIRST_SHADE + (self.shade)(node)));
         label
     }
@@ -164,7 +173,7 @@ impl Flame<'_> {
                     let title = String::from_utf8_lossy(&title);
                     // Inferno's own figures end each title.
                     let cut = title.rsplit_once(" (").filter(|_| self.figures.is_some());
-                    let title = restored(cut.map_or(&title, |(name, _)| name));
+                    let title = restored(&self.with_note(cut.map_or(&title, |(name, _)| name)));
                     writer.create_element("title").write_text_content(title)?;
                     continue;
                 }
@@ -185,6 +194,24 @@ impl Flame<'_> {
                 _ => {}
             }
             writer.write_event(event)?;
+        }
+    }
+
+    /// Inferno's script takes all before the last parenthesis for the name, so a note goes inside it.
+    fn with_note(&self, title: &str) -> String {
+        let note = title.split_once(NOTE).and_then(|(_, rest)| {
+            let digits = rest
+                .bytes()
+                .take(8)
+                .map(|digit| u32::from(digit.wrapping_sub(FIRST_SHADE)));
+            (self.note)(digits.fold(0, |node, digit| node << 4 | digit))
+        });
+        match note.zip(title.strip_suffix(')')) {
+            Some((note, start)) => {
+                let note = note.replace('(', "[").replace(')', "]");
+                format!("{start}; {})", quick_xml::escape::partial_escape(note))
+            }
+            None => title.to_owned(),
         }
     }
 
@@ -227,7 +254,8 @@ impl Flame<'_> {
 
 /// Undoes what was put into a name, which is escaped already, for its ride through inferno.
 fn restored(text: &str) -> BytesText<'static> {
-    let is_added = |it| it == LINE_START || (char::from(FIRST_SHADE)..' ').contains(&it);
+    let is_added =
+        |it| it == LINE_START || it == NOTE || (char::from(FIRST_SHADE)..' ').contains(&it);
     BytesText::from_escaped(text.replace(is_added, "").replace(SEMICOLON, ";"))
 }
 

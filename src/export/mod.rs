@@ -16,6 +16,7 @@ mod svg;
 mod sysprof;
 mod text;
 mod text_diff;
+mod text_waits;
 mod titles;
 mod wire;
 
@@ -28,7 +29,7 @@ use std::path::Path;
 use flate2::Compression;
 use flate2::write::GzEncoder;
 
-use crate::profile::Profile;
+use crate::profile::{Audience, Profile, View};
 
 pub use pprof::write_rows as write_pprof_rows;
 
@@ -41,6 +42,7 @@ pub struct Format {
     pub name: &'static str,
     /// Whether the profile must be built with `View::timeline`.
     pub needs_timeline: bool,
+    pub audience: Audience,
     /// The endings of the file names that choose it.
     pub endings: &'static [&'static str],
     always_gzip: bool,
@@ -70,6 +72,7 @@ impl Format {
         Self {
             name,
             needs_timeline: false,
+            audience: Audience::Programs,
             endings,
             always_gzip: false,
             write,
@@ -92,6 +95,15 @@ impl Format {
     pub fn endings() -> Vec<&'static str> {
         let endings = Self::ALL.iter().flat_map(|format| format.endings);
         endings.copied().collect()
+    }
+
+    /// The view that its profile must be built with.
+    pub fn view(&self, chosen: &View) -> View {
+        View {
+            timeline: self.needs_timeline,
+            audience: self.audience,
+            ..chosen.clone()
+        }
     }
 
     /// Buffers its writes, and flushes `out` at the end.

@@ -2,16 +2,22 @@
 
 use std::io::{self, Write};
 
+use indexmap::IndexMap;
+use rustc_hash::FxHashMap;
+
 use super::Format;
 use super::flame::{Flame, Shade};
 use super::titles::{extent, title};
-use crate::model::words::{counted, percent};
-use crate::profile::{Profile, Time, Tree};
+use crate::model::words::{counted, percent, shortened};
+use crate::profile::{Audience, FrameKind, Profile, Row, Time, Tree};
 
 pub const FORMAT: Format = Format {
     write_diff: Some(write_diff),
+    audience: Audience::People,
     ..Format::new("svg", &[".svg"], write)
 };
+
+const WAITS_IN_TOOLTIP: usize = 3;
 
 const STATES: [Shade; 4] = [
     Shade([250, 160, 80], "running"),
@@ -34,9 +40,14 @@ const CHANGES: [Shade; 9] = [
 
 fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
     let mut tree = Tree::marking_idle();
-    let times = tree.add(profile);
+    let mut ends = Vec::new();
+    let times = tree.add_rows(profile, profile.view.reverse, |node, row| {
+        ends.push((node, row))
+    });
+    let notes = wait_notes(profile, &tree, ends);
+    let note = |node| notes.get(&node).cloned();
     let mut subtitle = extent(profile);
-    if profile.idle_thread_count > 0 {
+    if times.at(Tree::ROOT).idle > 0 {
         let threads = counted(profile.idle_thread_count as u64, "idle thread");
         let share = percent(profile.idle_total(), profile.total());
         subtitle += &format!(", {share:.0}% of them from {threads}");
@@ -49,8 +60,46 @@ fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
         width: &|node| times.at(node).total,
         shade: &|node| state_shade(times.at(node)),
         figures: None,
+        note: &note,
     };
     flame.write(out)
+}
+
+/// For the box of each wait's marker, what is waited on. Takes each row with its last node.
+fn wait_notes(profile: &Profile, tree: &Tree, ends: Vec<(u32, &Row)>) -> FxHashMap<u32, String> {
+    let mut waits = FxHashMap::<u32, IndexMap<&str, u64>>::default();
+    for (end, row) in ends {
+        let (doing, callers) = (profile.activity(row.activity), || {
+            profile.stacks.frames_of(row.stack).skip(1)
+        });
+        // In a blamed stack the marker is another thread's, and the links have said it all.
+        let says_more = !doing.is_running() && doing.description.contains(' ');
+        if says_more && !callers().any(|frame| frame.kind == FrameKind::Wait) {
+            let marker = match profile.view.reverse {
+                true => callers().fold(end, |node, _| tree.parent(node)),
+                false => end,
+            };
+            *waits
+                .entry(marker)
+                .or_default()
+                .entry(&doing.description)
+                .or_default() += row.periods;
+        }
+    }
+    let note = |(node, mut waits): (u32, IndexMap<&str, u64>)| {
+        waits.sort_by(|_, one, _, other| other.cmp(one));
+        let named = waits
+            .keys()
+            .take(WAITS_IN_TOOLTIP)
+            .map(|it| shortened(it, 100));
+        let more = if waits.len() > WAITS_IN_TOOLTIP {
+            "; ..."
+        } else {
+            ""
+        };
+        (node, Vec::from_iter(named).join("; ") + more)
+    };
+    waits.into_iter().map(note).collect()
 }
 
 fn state_shade(time: Time) -> u8 {
@@ -92,6 +141,7 @@ fn write_diff(before: &Profile, after: &Profile, out: &mut dyn Write) -> io::Res
         width: &|node| widths[node as usize],
         shade: &|node| change_shade(shares(node)),
         figures: Some(&figures),
+        note: &|_| None,
     };
     flame.write(out)
 }

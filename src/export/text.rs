@@ -1,20 +1,24 @@
 //! A report for a terminal or a log: functions, waits and the call tree.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
 use std::io::{self, Write};
 
+use rustc_hash::FxHashSet;
+
 use super::Format;
-use super::titles::{NAME_WIDTH, extent, title};
-use crate::model::words::{counted, duration, percent, shortened};
-use crate::profile::{FrameKind, FunctionTime, Profile, Row, Tree, functions};
+use super::text_waits::{write_processes, write_waits};
+use super::titles::{NAME_WIDTH, TABLE_ROWS, amount, extent, title};
+use crate::analysis::findings;
+use crate::model::own_code::is_entry_point;
+use crate::model::words::{counted, percent, shortened};
+use crate::profile::{Audience, FunctionTime, Profile, Tree, functions};
 
 pub const FORMAT: Format = Format {
     write_diff: Some(super::text_diff::write),
+    audience: Audience::People,
     ..Format::new("text", &[".txt"], write)
 };
 
-const TABLE_ROWS: usize = 15;
 const TREE_ROWS: usize = 200;
 const DEEPEST_INDENT: usize = 40;
 /// Calls with a smaller percentage are left out of the tree.
@@ -25,14 +29,14 @@ fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
     if profile.total() == 0 {
         return Ok(());
     }
-    let running = profile.rows.iter().filter(|row| is_running(profile, row));
+    let running = (profile.rows.iter()).filter(|row| profile.activity(row.activity).is_running());
     let running = percent(running.map(|row| row.periods).sum(), profile.total());
     writeln!(
         out,
         "{running:.1}% running, {:.1}% waiting",
         100.0 - running
     )?;
-    if profile.idle_thread_count > 0 {
+    if profile.rows.iter().any(|row| profile.is_idle(row)) {
         let threads = counted(profile.idle_thread_count as u64, "thread");
         let share = percent(profile.idle_total(), profile.total());
         writeln!(
@@ -40,27 +44,28 @@ fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
             "{share:.1}% is from {threads} that never ran; --hide-idle leaves that out"
         )?;
     }
+    let findings = findings(profile);
+    write!(out, "{}", if findings.is_empty() { "" } else { "\n" })?;
+    (findings.iter()).try_for_each(|finding| writeln!(out, "{}", finding.text))?;
     let mut functions = functions(profile);
     let with_self_time = functions.partition_point(|function| function.self_periods > 0);
     write_functions(profile, "self", &functions[..with_self_time], out)?;
     functions.sort_by_key(|function| Reverse(function.total_periods));
+    let entry_points = entry_points(profile);
+    functions
+        .retain(|it| it.self_periods * 2 > it.total_periods || !entry_points.contains(&*it.name));
     write_functions(profile, "total", &functions, out)?;
     write_waits(profile, false, out)?;
     write_waits(profile, true, out)?;
+    write_processes(profile, out)?;
     write_tree(profile, out)
 }
 
-fn is_running(profile: &Profile, row: &Row) -> bool {
-    profile.activity(row.activity).is_running()
-}
-
-/// Two columns: the share, and the time or, where the period is unknown, the count.
-fn amount(profile: &Profile, periods: u64) -> String {
-    let amount = match profile.timed {
-        true => duration(profile.nanoseconds(periods)),
-        false => periods.to_string(),
-    };
-    format!("{:5.1}% {amount:>8}", percent(periods, profile.total()))
+/// The names of the functions that start threads and programs.
+fn entry_points<'p>(profile: &'p Profile) -> FxHashSet<&'p str> {
+    let (stacks, frames) = (&profile.stacks, profile.stacks.frames.iter());
+    let found = frames.filter(|it| is_entry_point(stacks.text(it.function), profile.module(it)));
+    found.map(|frame| stacks.text(frame.label)).collect()
 }
 
 fn write_functions(
@@ -81,56 +86,6 @@ fn write_functions(
         )?;
     }
     Ok(())
-}
-
-/// The waits of idle threads are ranked apart, or they would push out the ones that matter.
-fn write_waits(profile: &Profile, idle: bool, out: &mut dyn Write) -> io::Result<()> {
-    let mut waits: BTreeMap<_, u64> = BTreeMap::new();
-    for row in &profile.rows {
-        let group = profile.group(row);
-        if group.idle == idle && !is_running(profile, row) {
-            let what = profile.activity(row.activity).description.as_str();
-            let key = (what, group.thread.as_str(), callers(profile, row));
-            *waits.entry(key).or_default() += row.periods;
-        }
-    }
-    let mut waits: Vec<_> = waits.into_iter().collect();
-    waits.sort_by_key(|&(_, periods)| Reverse(periods));
-    if !waits.is_empty() {
-        writeln!(out, "\n{}", if idle { "Idle threads" } else { "Top waits" })?;
-    }
-    for ((what, thread, callers), periods) in waits.into_iter().take(TABLE_ROWS) {
-        let what = shortened(what, NAME_WIDTH);
-        match thread {
-            "" => writeln!(out, "{}  {what}", amount(profile, periods))?,
-            _ => writeln!(out, "{}  {thread}: {what}", amount(profile, periods))?,
-        }
-        if !callers.is_empty() {
-            let callers: Vec<_> = callers.iter().map(|name| shortened(name, 40)).collect();
-            writeln!(out, "{:19}in {}", "", callers.join(" < "))?;
-        }
-    }
-    Ok(())
-}
-
-/// Where a wait was asked for: the innermost functions outside the C library.
-fn callers<'p>(profile: &'p Profile, row: &Row) -> Vec<&'p str> {
-    let stacks = &profile.stacks;
-    let mut frames: Vec<_> = stacks.frames_of(row.stack).collect();
-    // Under --blame, the frames inside the outermost lock are its holder's.
-    let outermost_wait = frames
-        .iter()
-        .rposition(|frame| frame.kind == FrameKind::Wait);
-    frames.drain(..outermost_wait.unwrap_or(0));
-    frames.retain(|frame| frame.kind == FrameKind::User);
-    let in_libc = |module: u32| {
-        let name = &profile.modules[module as usize].name;
-        let prefixes = ["libc.so", "libc-", "libpthread", "ld-musl"];
-        prefixes.iter().any(|prefix| name.starts_with(prefix))
-    };
-    let first = frames.iter().position(|it| !it.module.is_some_and(in_libc));
-    let outside = frames[first.unwrap_or(0)..].iter().take(3);
-    outside.map(|frame| stacks.text(frame.label)).collect()
 }
 
 fn write_tree(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {

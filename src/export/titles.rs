@@ -1,10 +1,11 @@
 //! The headings of a profile.
 
-use crate::model::words::{counted, duration, shortened};
+use crate::model::words::{counted, duration, percent, shortened};
 use crate::profile::{Mode, Profile};
 
 /// Of a name in a table.
 pub const NAME_WIDTH: usize = 100;
+pub const TABLE_ROWS: usize = 15;
 
 /// The command, and for how long it was watched.
 pub fn title(profile: &Profile, width: usize) -> String {
@@ -24,9 +25,25 @@ pub fn extent(profile: &Profile) -> String {
     let time = match profile.view.mode {
         Mode::Wall => "Wall time",
         Mode::Cpu => "Running time",
+        Mode::OnCpu => "Time on a CPU",
+        Mode::Queued => "Time waiting for a CPU",
         Mode::Blocked => "Waiting time",
     };
     let rate = 1e9 / profile.period_ns as f64;
     let threads = counted(profile.thread_count as u64, "thread");
-    format!("{time} of {threads}: {samples} at {rate:.0} Hz")
+    let path = if profile.view.critical_path {
+        "the critical path through "
+    } else {
+        ""
+    };
+    format!("{time} of {path}{threads}: {samples} at {rate:.0} Hz")
+}
+
+/// Two columns: the share, and the time or, where the period is unknown, the count.
+pub fn amount(profile: &Profile, periods: u64) -> String {
+    let amount = match profile.timed {
+        true => duration(profile.nanoseconds(periods)),
+        false => periods.to_string(),
+    };
+    format!("{:5.1}% {amount:>8}", percent(periods, profile.total()))
 }

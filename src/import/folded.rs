@@ -176,7 +176,16 @@ fn read_frame(text: &str) -> FoldedFrame<'_> {
 }
 
 fn read_wait(marker: &str) -> Option<(State, &str)> {
-    if marker.starts_with("lock ") {
+    let links = [
+        "lock ",
+        "pipe",
+        "socket ",
+        "file lock ",
+        "child ",
+        "woken by ",
+        "probably ",
+    ];
+    if links.iter().any(|start| marker.starts_with(start)) {
         return Some((State::Blocked, marker));
     }
     let (name, call) = marker.split_once(": ").unwrap_or((marker, marker));

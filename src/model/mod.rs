@@ -1,14 +1,17 @@
 //! The data that passes between stages. No I/O.
 
+pub mod command;
 mod disturbance;
 pub mod frame;
 pub mod observation;
+pub mod own_code;
 pub mod record;
 pub mod recording;
 pub mod registers;
 pub mod resource;
 pub mod text;
 pub mod trie;
+pub mod waits;
 pub mod words;
 
 /// A process or thread id, as the sampler's pid namespace sees it.

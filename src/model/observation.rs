@@ -5,6 +5,7 @@ use std::ops::Range;
 use super::record::{Costs, CounterKind, Mark, StackEnd, State};
 use super::registers::Registers;
 use super::resource::Resource;
+use super::waits::{Awaited, AwaitedFile, CpuLimit, OtherEnd};
 use super::{Pid, Tick};
 
 /// One thing seen. Times count from the start of the session.
@@ -28,6 +29,17 @@ pub enum Observation {
         name: String,
         tick: Tick,
     },
+    /// May come before the thread has started.
+    ThreadCreated {
+        tid: Pid,
+        creator: Pid,
+    },
+    /// A command line or a title, masked already.
+    Command {
+        pid: Pid,
+        tick: Tick,
+        words: Vec<String>,
+    },
     ThreadRenamed {
         tid: Pid,
         name: String,
@@ -49,6 +61,17 @@ pub enum Observation {
         regions: Vec<Region>,
     },
     Snapshot(Snapshot),
+    /// The holders' ids are not filled in. For each, the list has the thread that uses the file.
+    OtherEnd(OtherEnd, Vec<Option<Pid>>),
+    /// Nobody waits on the file any more.
+    Unawaited(AwaitedFile),
+    Woken(Woken),
+    Queued {
+        tid: Pid,
+        tick: Tick,
+        periods: u32,
+    },
+    CpuLimit(CpuLimit),
     /// Every period before this tick has been sampled.
     Progress(Tick),
     Paused(Tick),
@@ -64,6 +87,16 @@ pub enum Observation {
     UnreadableMark,
     Warning(String),
     Costs(Box<Costs>),
+}
+
+/// A wait on a futex that has ended, and not by its timeout.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Woken {
+    pub waiter: Pid,
+    pub ticks: Range<Tick>,
+    pub waker: Option<Pid>,
+    /// The waker's call was seen.
+    pub is_seen: bool,
 }
 
 /// How a process came to be seen.
@@ -102,6 +135,7 @@ pub struct Wait {
     /// The system call's name; empty outside one.
     pub call: String,
     pub resource: Resource,
+    pub awaited: Option<Awaited>,
 }
 
 impl Wait {
@@ -111,6 +145,7 @@ impl Wait {
             state,
             call: String::new(),
             resource: Resource::Unknown,
+            awaited: None,
         }
     }
 }

@@ -6,6 +6,7 @@
 
 use prost::{Enumeration, Message, Oneof};
 
+use super::waits::{Awaited, CpuLimit, OtherEnd, Queued, Wake};
 use super::{Pid, Tick};
 
 /// One fact. A process or thread that is defined again has changed.
@@ -51,6 +52,17 @@ pub enum Record {
     /// The file is complete.
     #[prost(bool, tag = "17")]
     End(bool),
+    #[prost(message, tag = "18")]
+    Command(Command),
+    #[prost(message, tag = "19")]
+    OtherEnd(OtherEnd),
+    #[prost(message, tag = "20")]
+    Wake(Wake),
+    #[prost(message, tag = "21")]
+    Queued(Queued),
+    /// Replaces the one recorded earlier.
+    #[prost(message, tag = "22")]
+    CpuLimit(CpuLimit),
 }
 
 /// Where records go.
@@ -122,6 +134,17 @@ pub struct Process {
     pub end_ns: Option<u64>,
 }
 
+/// From `tick` on, a process has this command line or title. Its first holds from its start.
+#[derive(Clone, PartialEq, Message)]
+pub struct Command {
+    #[prost(uint32, tag = "1")]
+    pub process: u32,
+    #[prost(uint32, tag = "2")]
+    pub tick: Tick,
+    #[prost(string, repeated, tag = "3")]
+    pub words: Vec<String>,
+}
+
 /// A thread of a [`Process`].
 #[derive(Clone, PartialEq, Message)]
 pub struct Thread {
@@ -141,6 +164,9 @@ pub struct Thread {
     /// Whether it has had a CPU during the recording. A thread that never has is idle.
     #[prost(bool, tag = "7")]
     pub ran: bool,
+    /// The thread that cloned or forked it; 0 if that is unknown or a main thread.
+    #[prost(uint32, tag = "8")]
+    pub creator: u32,
 }
 
 /// Something that holds code.
@@ -223,6 +249,8 @@ pub struct Activity {
     pub target: String,
     #[prost(message, optional, tag = "5")]
     pub lock: Option<Lock>,
+    #[prost(message, optional, tag = "6")]
+    pub awaited: Option<Awaited>,
 }
 
 /// A thread's scheduling state.
@@ -269,6 +297,9 @@ pub struct Lock {
     /// Certain only if the waiter's stack also shows a call that locks a pthread mutex.
     #[prost(uint32, tag = "4")]
     pub owner: u32,
+    /// The thread whose end the kernel will announce on this word.
+    #[prost(uint32, tag = "5")]
+    pub joined: u32,
 }
 
 /// From `tick` until its next sample, a pause or its end, the thread has this stack.
@@ -498,4 +529,12 @@ pub struct Symbol {
     /// 0 if unknown.
     #[prost(uint32, tag = "3")]
     pub line: u32,
+}
+
+impl Lock {
+    /// Where, in its module, the pthread condition variable begins if this is one's word: by glibc
+    /// 2.41 and later, then by earlier ones. Last comes the pair of words that it takes in turn.
+    pub fn condition_addresses(&self) -> [u64; 3] {
+        [0x20, 0x28, 0].map(|offset| (self.module_address & !7).wrapping_sub(offset))
+    }
 }

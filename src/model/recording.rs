@@ -5,10 +5,12 @@ use std::borrow::Cow;
 use rustc_hash::FxHashMap;
 
 use super::Tick;
+use super::own_code::is_own;
 use super::record::{
-    Activity, Costs, Counter, Header, Mapping, Mark, Module, ModuleKind, Name, Node, Process,
-    StackEnd, Symbol, Thread,
+    Activity, Command, Costs, Counter, Header, Mapping, Mark, Module, ModuleKind, Name, Node,
+    Process, StackEnd, Symbol, Thread,
 };
+use super::waits::{CpuLimit, OtherEnd, Queued, Wake};
 
 pub const JIT: &str = "[jit]";
 
@@ -35,6 +37,11 @@ pub struct Recording {
     pub spans: Vec<Span>,
     pub counters: Vec<Counter>,
     pub marks: Vec<Mark>,
+    pub commands: Vec<Command>,
+    pub other_ends: Vec<OtherEnd>,
+    pub wakes: Vec<Wake>,
+    pub queued: Vec<Queued>,
+    pub cpu_limit: CpuLimit,
     pub warnings: Vec<String>,
     pub costs: Costs,
     /// By module and address. An address that is absent has not been symbolized.
@@ -57,6 +64,12 @@ pub struct Span {
     pub end: StackEnd,
 }
 
+impl Span {
+    pub fn ticks(&self) -> std::ops::Range<Tick> {
+        self.start..self.start.saturating_add(self.periods)
+    }
+}
+
 impl Recording {
     /// A recording in which nothing has happened yet.
     pub fn new(header: Header) -> Self {
@@ -73,6 +86,11 @@ impl Recording {
             spans: Vec::new(),
             counters: Vec::new(),
             marks: Vec::new(),
+            commands: Vec::new(),
+            other_ends: Vec::new(),
+            wakes: Vec::new(),
+            queued: Vec::new(),
+            cpu_limit: CpuLimit::default(),
             warnings: Vec::new(),
             costs: Costs::default(),
             names: FxHashMap::default(),
@@ -83,6 +101,14 @@ impl Recording {
     pub fn frames(&self, node: u32) -> impl Iterator<Item = &Node> {
         let find = |id: u32| self.nodes.get(id as usize).filter(|_| id != 0);
         std::iter::successors(find(node), move |node| find(node.parent))
+    }
+
+    pub fn activity(&self, span: &Span) -> &Activity {
+        &self.activities[span.activity as usize]
+    }
+
+    pub fn process_of(&self, thread: u32) -> &Process {
+        &self.processes[self.threads[thread as usize].process as usize]
     }
 
     pub fn name(&self, node: &Node) -> Option<&Name> {
@@ -111,6 +137,36 @@ impl Recording {
             }
         }
         symbols
+    }
+
+    /// The function of the program's own that a stack is best known by: the innermost machine
+    /// function, or what is inlined into it if that is only `main` or a closure.
+    pub fn own_function(&self, node: u32) -> Option<String> {
+        let own_in = |node: &Node| {
+            let module = &self.modules[node.module as usize];
+            let symbols = self.symbols(node);
+            let mut own = symbols
+                .iter()
+                .map(|it| &it.name)
+                .filter(|it| is_own(it, Some(module)));
+            let is_vague = |name: &&String| {
+                name.rsplit([':', '.']).next() == Some("main") || name.ends_with('}')
+            };
+            let first = own
+                .clone()
+                .next()
+                .filter(|_| module.kind() != ModuleKind::Kernel)?;
+            Some(own.find(|name| !is_vague(name)).unwrap_or(first).clone())
+        };
+        let innermost = || {
+            Some(
+                self.symbols(self.frames(node).next()?)
+                    .first()?
+                    .name
+                    .clone(),
+            )
+        };
+        self.frames(node).find_map(own_in).or_else(innermost)
     }
 
     /// What to call the place of a frame's code. Generated code with no name is in no map.

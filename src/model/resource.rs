@@ -12,8 +12,13 @@ pub enum Resource {
     ManyFiles(usize),
     /// `None` for any child.
     Child(Option<Pid>),
-    /// The owner is the thread that holds the word, if that looks like a pthread mutex.
-    Futex { address: u64, owner: Option<Pid> },
+    Futex {
+        address: u64,
+        /// The thread that holds the word, if that looks like a pthread mutex.
+        owner: Option<Pid>,
+        /// The thread whose end is waited for.
+        joined: Option<Pid>,
+    },
 }
 
 /// What a descriptor or a path refers to. Pipes and sockets go by their inodes.
@@ -28,14 +33,11 @@ pub enum OpenFile {
 }
 
 impl Resource {
-    /// In words, without a futex. `addresses` describes the socket with an inode.
-    pub fn describe(&self, mut addresses: impl FnMut(u64) -> Option<String>) -> String {
+    /// In words, without a futex.
+    pub fn describe(&self) -> String {
         let describe = |file: &OpenFile| match file {
             OpenFile::Pipe(inode) => format!("pipe:[{inode}]"),
-            OpenFile::Socket(inode) => match addresses(*inode) {
-                Some(addresses) => format!("socket:[{inode}] {addresses}"),
-                None => format!("socket:[{inode}]"),
-            },
+            OpenFile::Socket(inode) => format!("socket:[{inode}]"),
             OpenFile::Anonymous(kind, fd) => format!("{kind} (fd {fd})"),
             OpenFile::Path(path) => path.clone(),
             OpenFile::Unknown(fd) => format!("fd {fd}"),

@@ -29,3 +29,11 @@ pub fn shortened(text: &str, width: usize) -> Cow<'_, str> {
     let kept = text.chars().take(width.saturating_sub(3));
     kept.chain("...".chars()).collect()
 }
+
+pub fn size(bytes: u64) -> String {
+    match bytes as f64 / 1e6 {
+        megabytes @ 1000.0.. => format!("{:.1} GB", megabytes / 1e3),
+        megabytes @ 10.0.. => format!("{megabytes:.0} MB"),
+        megabytes => format!("{megabytes:.1} MB"),
+    }
+}

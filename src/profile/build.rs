@@ -3,7 +3,7 @@
 use super::filter::StackFilter;
 use super::groups::Grouper;
 use super::spans::add_recording;
-use super::{Doing, Group, Input, Interner, Profile, Row, Stacks, Timeline, View};
+use super::{Audience, Doing, Group, Input, Interner, Profile, Row, Stacks, Timeline, View};
 use crate::import::Folded;
 use crate::model::record::State;
 use crate::model::recording::Recording;
@@ -41,6 +41,15 @@ impl<'a> Profile<'a> {
         profile
     }
 
+    /// For another format of the same chosen view. It is built anew only if that needs more.
+    pub fn rebuilt(self, inputs: &'a [Input], view: View) -> Self {
+        if self.view.audience == view.audience && self.view.timeline >= view.timeline {
+            return self;
+        }
+        drop(self);
+        Self::build(inputs, &view)
+    }
+
     fn empty(inputs: &[Input], recordings: &[&Recording], view: &View) -> Self {
         let headers = || recordings.iter().map(|recording| &recording.header);
         let period_ns = headers().map(|header| header.period_ns).min();
@@ -54,14 +63,19 @@ impl<'a> Profile<'a> {
             let skipped_ns = recording.header.period_ns.saturating_mul(skipped.into());
             recording.header.start_unix_ns.saturating_add(skipped_ns)
         });
+        let program = inputs.first().map_or("", Input::program);
         Self {
             view: view.clone(),
-            command: command_of(inputs),
-            program: inputs.first().map_or("", Input::program).to_owned(),
+            command: match view.audience {
+                Audience::Server => program.to_owned(),
+                _ => command_of(inputs),
+            },
+            program: program.to_owned(),
             period_ns: period_ns.unwrap_or(ASSUMED_PERIOD_NS),
             timed: period_ns.is_some(),
             start_unix_ns: starts.min().unwrap_or(0),
             duration_ns: durations.fold(0, u64::saturating_add),
+            graphs: Vec::new(),
             modules: Vec::new(),
             stacks: Stacks::new(),
             groups: Interner::default(),
@@ -107,11 +121,16 @@ impl<'a> Profile<'a> {
         for (path, count) in folded.counts() {
             let (stack, wait) = paths[path as usize];
             let (state, description) = wait.unwrap_or((State::Running, "running"));
-            if !self.view.mode.shows(state) || !filter.keeps(&self.stacks, stack) {
+            if !self.view.mode.shows(state, false) || !filter.keeps(&self.stacks, stack) {
                 continue;
             }
             let description = description.to_owned();
-            let activity = self.activities.insert_full(Doing { state, description }).0 as u32;
+            let doing = Doing {
+                state,
+                description,
+                is_background: false,
+            };
+            let activity = self.activities.insert_full(doing).0 as u32;
             let exact = count * factor as f64 + carried;
             carried = exact - exact.round();
             self.rows.push(Row {
@@ -138,6 +157,7 @@ impl<'a> Profile<'a> {
             ("--hide-idle", view.hide_idle),
             ("--lines", view.lines),
             ("--blame", view.blame),
+            ("--critical-path", view.critical_path),
             ("--group-by", view.group_by != super::GroupBy::default()),
         ];
         let has_folded = inputs.iter().any(|input| input.recording().is_none());
@@ -179,7 +199,7 @@ impl Input {
             Self::Recording(recording) => {
                 let pid = recording.processes.get(1).map(|first| first.pid);
                 let last = recording.processes.iter().rfind(|it| Some(it.pid) == pid);
-                super::groups::or_unnamed(last.map_or("", |process| &process.name))
+                crate::waits::or_unnamed(last.map_or("", |process| &process.name))
             }
             Self::Folded(folded) => folded.name.rsplit('/').next().unwrap_or_default(),
         }

@@ -26,7 +26,7 @@ struct Tally {
 pub fn functions(profile: &Profile) -> Vec<FunctionTime> {
     let mut tallies: IndexMap<&str, Tally, FxBuildHasher> = IndexMap::default();
     let mut tree = Tree::plain();
-    let times = tree.add_directed(profile, false);
+    let times = tree.add_rows(profile, false, |_, _| ());
     let mut path: Vec<Option<usize>> = Vec::new();
     for (node, depth) in tree.walk(|_| true, |one, other| one.cmp(&other)) {
         for returned in path.drain(depth..).flatten() {

@@ -5,6 +5,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::GroupBy;
 use crate::model::Pid;
 use crate::model::recording::{Recording, Span};
+use crate::waits::{Moment, WaitGraph, or_unnamed};
 
 /// Threads that no format tells apart. That of folded stacks is all empty.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -44,7 +45,8 @@ impl<'a> Grouper<'a> {
         Self { by, families }
     }
 
-    pub fn group_of(&self, recording: &Recording, span: &Span) -> Group {
+    pub fn group_of(&self, graph: &WaitGraph, span: &Span, moment: &mut Moment) -> Group {
+        let (recording, family) = (graph.recording, &graph.family);
         let thread = &recording.threads[span.thread as usize];
         let pid = recording.processes[thread.process as usize].pid;
         let (process, own_name) = names(recording, span);
@@ -58,6 +60,11 @@ impl<'a> Grouper<'a> {
             GroupBy::Process => vec![process.to_owned()],
             GroupBy::Pid => vec![numbered(process, pid)],
             GroupBy::Tid => vec![numbered(process, pid), numbered(&name, thread.tid)],
+            GroupBy::Command => {
+                let innermost_first = Vec::from_iter(family.ancestry(thread.process));
+                let label = |&process: &u32| family.label(process, moment).to_owned();
+                innermost_first.iter().rev().map(label).collect()
+            }
             GroupBy::None => Vec::new(),
         };
         frames.dedup();
@@ -81,14 +88,6 @@ impl<'a> Grouper<'a> {
             Some(stem) => format!("{stem}*"),
             None => thread.to_owned(),
         }
-    }
-}
-
-/// A process or a thread may call itself nothing, but a frame needs a name.
-pub fn or_unnamed(name: &str) -> &str {
-    match name.trim() {
-        "" => "[unnamed]",
-        _ => name,
     }
 }
 

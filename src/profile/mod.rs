@@ -11,7 +11,6 @@ mod stacks;
 mod timeline;
 mod tree;
 mod view;
-mod wait;
 
 #[cfg(test)]
 pub mod test_recording;
@@ -23,14 +22,14 @@ pub use crate::model::frame::FrameKind;
 use crate::model::record::{Mapping, Module, StackEnd, State};
 use crate::model::recording::Recording;
 pub use crate::model::trie::Interner;
+use crate::waits::WaitGraph;
 
 pub use functions::{FunctionTime, functions};
 pub use groups::Group;
 pub use stacks::{Frame, StackId, Stacks};
 pub use timeline::{ProcessTracks, Slice, Timeline, Track};
 pub use tree::{Time, Tree};
-pub use view::{GroupBy, Mode, View};
-pub use wait::{describe_wait, lock_of};
+pub use view::{Audience, GroupBy, Mode, View};
 
 /// Something to make a profile of.
 #[derive(Clone, Debug)]
@@ -54,6 +53,8 @@ pub struct Profile<'a> {
     pub start_unix_ns: u64,
     /// The part of each input that the view shows, summed.
     pub duration_ns: u64,
+    /// One for each input that is a recording.
+    pub graphs: Vec<WaitGraph<'a>>,
     pub modules: Vec<LoadedModule<'a>>,
     pub stacks: Stacks,
     pub groups: Interner<Group>,
@@ -61,7 +62,7 @@ pub struct Profile<'a> {
     pub rows: Vec<Row>,
     /// Empty unless the view asks for it.
     pub timeline: Timeline<'a>,
-    /// The threads that have time in the profile.
+    /// The threads that the view includes, even those too brief to have a sample.
     pub thread_count: usize,
     pub idle_thread_count: usize,
     /// A warning for each input that has no samples.
@@ -84,8 +85,9 @@ pub struct LoadedModule<'a> {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Doing {
     pub state: State,
-    /// As [`describe_wait`] puts it.
     pub description: String,
+    /// The thread never ran, or only its timer wakes it. Known only in a profile for people.
+    pub is_background: bool,
 }
 
 /// Time that a group spent in a stack. Several rows may have the same ids.
@@ -116,12 +118,21 @@ impl Profile<'_> {
         &self.warnings
     }
 
+    /// Whether a row is drawn as idle. A thread that is stuck is not, though it never ran.
+    pub fn is_idle(&self, row: &Row) -> bool {
+        self.group(row).idle && self.activity(row.activity).is_background
+    }
+
     pub fn group(&self, row: &Row) -> &Group {
         &self.groups[row.group as usize]
     }
 
     pub fn activity(&self, id: u32) -> &Doing {
         &self.activities[id as usize]
+    }
+
+    pub fn module(&self, frame: &Frame) -> Option<&Module> {
+        Some(self.modules[frame.module? as usize].module)
     }
 
     pub fn nanoseconds(&self, periods: u64) -> u64 {

@@ -2,10 +2,10 @@
 
 use rustc_hash::FxHashMap;
 
-use super::wait::{activity, marker};
 use super::{Frame, FrameKind, StackId, Stacks, View};
-use crate::model::record::{ModuleKind, Node, StackEnd, State, Symbol};
+use crate::model::record::{Activity, ModuleKind, Node, StackEnd, State, Symbol};
 use crate::model::recording::{Recording, Span};
+use crate::waits::or_unnamed;
 
 pub struct Resolver<'a> {
     recording: &'a Recording,
@@ -33,7 +33,7 @@ impl<'a> Resolver<'a> {
 
     /// The span's whole stack, with the marker of its state.
     pub fn stack(&mut self, stacks: &mut Stacks, span: &Span) -> StackId {
-        let activity = activity(self.recording, span);
+        let activity = self.recording.activity(span);
         let calls = match activity.state() {
             State::Kernel => Stacks::EMPTY,
             _ => self.calls(stacks, span),
@@ -112,7 +112,7 @@ impl<'a> Resolver<'a> {
                 inlined: depth > 0,
                 module: (node.module != 0).then_some(self.first_module + node.module),
                 address: node.address,
-                ..stacks.named(super::groups::or_unnamed(&symbol.name), kind)
+                ..stacks.named(or_unnamed(&symbol.name), kind)
             };
             if self.lines && symbol.line != 0 {
                 let file = symbol.file.rsplit('/').next().unwrap_or_default();
@@ -121,5 +121,18 @@ impl<'a> Resolver<'a> {
             stacks.add_frame(frame)
         });
         frames.collect()
+    }
+}
+
+/// The innermost frame of a thread that is doing this.
+fn marker(activity: &Activity) -> Option<(String, FrameKind)> {
+    let name = activity.state().name();
+    match activity.state() {
+        State::Running => None,
+        State::Kernel => Some(("[kernel]".to_owned(), FrameKind::Marker)),
+        State::Blocked | State::DiskWait if !activity.call.is_empty() => {
+            Some((format!("[{name}: {}]", activity.call), FrameKind::Wait))
+        }
+        _ => Some((format!("[{name}]"), FrameKind::Wait)),
     }
 }

@@ -8,15 +8,18 @@ use super::blame::Blamer;
 use super::filter::StackFilter;
 use super::groups::Grouper;
 use super::resolve::Resolver;
-use super::wait::{activity, describe_wait, owner_of};
-use super::{Doing, LoadedModule, Profile, Row, Slice, StackId};
+use super::{Audience, Doing, FrameKind, LoadedModule, Profile, Row, Slice, StackId};
 use crate::model::Tick;
 use crate::model::record::{Module, ModuleKind, StackEnd};
 use crate::model::recording::{JIT, Recording, Span};
 use crate::model::text::printable_bytes;
+use crate::waits::{FutexUse, Moment, WaitGraph};
 
 /// Stands for the row of a stack that the view filters out.
 const HIDDEN: u32 = u32::MAX;
+/// Every waiter repeats its peer's spans, so following waits is a product that needs a limit.
+const MOST_PIECES: usize = 20_000_000;
+const QUEUED: &str = "waiting for CPU";
 
 /// Adds rows that count the recording's own periods.
 pub fn add_recording<'a>(
@@ -28,23 +31,38 @@ pub fn add_recording<'a>(
     let first_module = profile.modules.len() as u32;
     profile.modules.extend(loaded_modules(recording));
     let window = profile.view.window(recording);
+    let graph = WaitGraph::new(recording, profile.view.audience != Audience::Server);
+    let is_for_people = profile.view.audience == Audience::People;
+    let path = profile.view.critical_path.then(|| graph.critical_path());
     let mut summer = Summer {
-        recording,
+        graph: &graph,
         grouper,
         filter,
         resolver: Resolver::new(recording, first_module, &profile.view),
-        blamer: profile.view.blame.then(|| Blamer::new(recording)),
+        blamer: profile.view.blame.then(Blamer::default),
+        background: match is_for_people && path.is_none() {
+            true => graph.background_threads(),
+            false => vec![false; recording.threads.len()],
+        },
+        is_for_people,
+        pieces: 0,
         threads: vec![ThreadState::default(); recording.threads.len()],
         rows: FxHashMap::default(),
-        blamed_rows: FxHashMap::default(),
         activities: FxHashMap::default(),
         profile,
     };
-    for span in &recording.spans {
-        let end = span.start.saturating_add(span.periods);
-        summer.add(span, span.start.max(window.start)..end.min(window.end));
+    let mut add = |place, ticks: Range<Tick>| {
+        summer.add(
+            place,
+            ticks.start.max(window.start)..ticks.end.min(window.end),
+        );
+    };
+    match path {
+        Some(steps) => steps.into_iter().for_each(|it| add(it.place, it.ticks)),
+        None => ((0..).zip(&recording.spans)).for_each(|(place, span)| add(place, span.ticks())),
     }
     summer.finish(window);
+    profile.graphs.push(graph);
 }
 
 fn loaded_modules<'a>(recording: &'a Recording) -> Vec<LoadedModule<'a>> {
@@ -73,111 +91,137 @@ fn loaded_modules<'a>(recording: &'a Recording) -> Vec<LoadedModule<'a>> {
 
 struct Summer<'s, 'a> {
     profile: &'s mut Profile<'a>,
-    recording: &'a Recording,
+    graph: &'s WaitGraph<'a>,
     grouper: &'s Grouper<'s>,
     filter: &'s mut StackFilter,
     resolver: Resolver<'a>,
-    blamer: Option<Blamer<'a>>,
+    blamer: Option<Blamer>,
+    /// By thread.
+    background: Vec<bool>,
+    is_for_people: bool,
+    /// The parts into which links have cut spans so far.
+    pieces: usize,
     threads: Vec<ThreadState>,
-    /// By group, node, activity and end.
-    rows: FxHashMap<(u32, u32, u32, StackEnd), u32>,
     /// By group, stack, activity and end.
-    blamed_rows: FxHashMap<(u32, StackId, u32, StackEnd), u32>,
-    /// The profile's activities, by the recording's and by whether a lock's owner is certain.
-    activities: FxHashMap<(u32, bool), u32>,
+    rows: FxHashMap<(u32, StackId, u32, StackEnd), u32>,
+    /// The profile's activities, by the recording's and by all else that their words depend on.
+    activities: FxHashMap<(u32, FutexUse, bool, bool), u32>,
 }
 
 #[derive(Clone, Default)]
 struct ThreadState {
-    /// Its latest name, and its group under that name unless the view leaves it out.
-    named: Option<(u32, Option<u32>)>,
+    /// Its latest name, a time, and its group for those unless the view leaves it out.
+    grouped: Option<(u32, Range<Tick>, Option<u32>)>,
     shown: bool,
     slices: Vec<Slice>,
 }
 
-impl Summer<'_, '_> {
-    fn add(&mut self, span: &Span, ticks: Range<Tick>) {
-        let state = activity(self.recording, span).state();
-        if ticks.is_empty() || !self.profile.view.mode.shows(state) {
-            return;
-        }
-        let Some(group) = self.group(span) else {
-            return;
+impl<'a> Summer<'_, 'a> {
+    fn add(&mut self, place: u32, ticks: Range<Tick>) {
+        let (span, mode) = (self.graph.span(place), self.profile.view.mode);
+        let state = self.graph.recording.activity(span).state();
+        let tells_queued =
+            self.is_for_people || mode.shows(state, true) != mode.shows(state, false);
+        let queued_until = match state.is_running() && tells_queued {
+            true => self.graph.queued_ticks(place).end,
+            false => 0,
         };
-        let (resolver, stacks) = (&mut self.resolver, &mut self.profile.stacks);
-        let blamer = self.blamer.as_mut();
-        match blamer.and_then(|it| it.split(resolver, stacks, span, ticks.clone())) {
-            None => {
-                let row = self.plain_row(group, span);
-                self.count(row, span, ticks);
-            }
-            Some(pieces) => {
-                for (ticks, stack) in pieces {
-                    let row = self.blamed_row(group, stack, span);
-                    self.count(row, span, ticks);
-                }
-            }
+        let mut start = ticks.start;
+        while start < ticks.end {
+            let mut moment = Moment::at(start);
+            let is_queued = !moment.has_reached(queued_until);
+            let row = match mode.shows(state, is_queued) {
+                true => self.row(span, is_queued && self.is_for_people, &mut moment),
+                false => None,
+            };
+            let end = moment.holds.end.min(ticks.end);
+            self.count(row.unwrap_or(HIDDEN), span, start..end);
+            self.pieces += usize::from(start != ticks.start);
+            start = end;
         }
     }
 
-    fn group(&mut self, span: &Span) -> Option<u32> {
-        let named = &mut self.threads[span.thread as usize].named;
-        if let Some((_, group)) = named.filter(|(name, _)| *name == span.thread_name) {
+    fn row(&mut self, span: &'a Span, is_queued: bool, moment: &mut Moment) -> Option<u32> {
+        let group = self.group(span, moment)?;
+        let (graph, follows) = (self.graph, self.pieces < MOST_PIECES);
+        let (resolver, stacks) = (&mut self.resolver, &mut self.profile.stacks);
+        let blamer = self.blamer.as_mut().filter(|_| follows);
+        let blamed = blamer.and_then(|it| it.stack(graph, (resolver, stacks), span, moment));
+        let mut stack = blamed.unwrap_or_else(|| resolver.stack(stacks, span));
+        if is_queued {
+            stack = stacks.push_marker(stack, &format!("[{QUEUED}]"), FrameKind::Marker);
+        }
+        let link = (self.is_for_people && follows).then(|| graph.link(span, moment));
+        let activity = match link.flatten() {
+            Some(link) => self.intern(span, graph.describe_link(span, link, moment)),
+            None => self.plain_activity(span, is_queued),
+        };
+        let new_row = || {
+            let rows = &mut self.profile.rows;
+            if !self.filter.keeps(&self.profile.stacks, stack) {
+                return HIDDEN;
+            }
+            let (end, periods) = (Some(span.end), 0);
+            rows.push(Row {
+                group,
+                stack,
+                activity,
+                end,
+                periods,
+            });
+            rows.len() as u32 - 1
+        };
+        Some(*(self.rows.entry((group, stack, activity, span.end))).or_insert_with(new_row))
+    }
+
+    fn group(&mut self, span: &Span, moment: &mut Moment) -> Option<u32> {
+        let grouped = &mut self.threads[span.thread as usize].grouped;
+        if let Some((name, ticks, group)) = grouped.clone()
+            && name == span.thread_name
+            && ticks.contains(&moment.tick)
+        {
+            moment.has_reached(ticks.end);
             return group;
         }
-        let view = &self.profile.view;
-        let name = &self.recording.thread_names[span.thread_name as usize];
-        let ran = self.recording.threads[span.thread as usize].ran;
-        let chosen = view.thread.as_ref().is_none_or(|it| it.is_match(name));
-        let group = (chosen && (ran || !view.hide_idle)).then(|| {
-            let group = self.grouper.group_of(self.recording, span);
+        let (view, recording) = (&self.profile.view, self.graph.recording);
+        let name = &recording.thread_names[span.thread_name as usize];
+        let ran = recording.threads[span.thread as usize].ran;
+        let mut own_moment = Moment::at(moment.tick);
+        let group = view.includes(name, ran).then(|| {
+            let group = self.grouper.group_of(self.graph, span, &mut own_moment);
             self.profile.groups.insert_full(group).0 as u32
         });
-        *named = Some((span.thread_name, group));
+        moment.has_reached(own_moment.holds.end);
+        *grouped = Some((span.thread_name, own_moment.holds, group));
         group
     }
 
-    fn plain_row(&mut self, group: u32, span: &Span) -> u32 {
-        let key = (group, span.node, span.activity, span.end);
-        if let Some(&row) = self.rows.get(&key) {
-            return row;
-        }
-        let stack = self.resolver.stack(&mut self.profile.stacks, span);
-        let row = self.new_row(group, stack, span);
-        self.rows.insert(key, row);
-        row
-    }
-
-    fn blamed_row(&mut self, group: u32, stack: StackId, span: &Span) -> u32 {
-        let key = (group, stack, span.activity, span.end);
-        if let Some(&row) = self.blamed_rows.get(&key) {
-            return row;
-        }
-        let row = self.new_row(group, stack, span);
-        self.blamed_rows.insert(key, row);
-        row
-    }
-
-    fn new_row(&mut self, group: u32, stack: StackId, span: &Span) -> u32 {
-        if !self.filter.keeps(&self.profile.stacks, stack) {
-            return HIDDEN;
-        }
-        let key = (span.activity, owner_of(self.recording, span).is_some());
-        let activity = *self.activities.entry(key).or_insert_with(|| {
-            let doing = Doing {
-                state: activity(self.recording, span).state(),
-                description: describe_wait(self.recording, span),
+    fn plain_activity(&mut self, span: &Span, is_queued: bool) -> u32 {
+        let is_background = self.background[span.thread as usize];
+        let key = (
+            span.activity,
+            self.graph.futex_use(span),
+            is_queued,
+            is_background,
+        );
+        self.activities.get(&key).copied().unwrap_or_else(|| {
+            let words = if is_queued {
+                QUEUED.to_owned()
+            } else {
+                self.graph.describe(span)
             };
-            self.profile.activities.insert_full(doing).0 as u32
-        });
-        self.profile.rows.push(Row {
-            group,
-            stack,
-            activity,
-            end: Some(span.end),
-            periods: 0,
-        });
-        self.profile.rows.len() as u32 - 1
+            let activity = self.intern(span, words);
+            *self.activities.entry(key).or_insert(activity)
+        })
+    }
+
+    fn intern(&mut self, span: &Span, description: String) -> u32 {
+        let doing = Doing {
+            state: self.graph.recording.activity(span).state(),
+            description,
+            is_background: self.background[span.thread as usize],
+        };
+        self.profile.activities.insert_full(doing).0 as u32
     }
 
     fn count(&mut self, row: u32, span: &Span, ticks: Range<Tick>) {
@@ -202,13 +246,21 @@ impl Summer<'_, '_> {
     }
 
     fn finish(self, window: Range<Tick>) {
-        let (profile, recording) = (self.profile, self.recording);
-        for (state, thread) in self.threads.iter().zip(&recording.threads) {
-            profile.thread_count += usize::from(state.shown);
-            profile.idle_thread_count += usize::from(state.shown && !thread.ran);
+        let (profile, recording) = (self.profile, self.graph.recording);
+        // An exec keeps its thread's id.
+        let (mut tids, mut idle_tids) = (FxHashSet::default(), FxHashSet::default());
+        for (state, thread) in self.threads.iter().zip(&recording.threads).skip(1) {
+            let is_in_window =
+                thread.start < window.end && thread.end.is_none_or(|it| it >= window.start);
+            if state.shown || is_in_window && profile.view.includes(&thread.name, thread.ran) {
+                tids.insert(thread.tid);
+            }
+            idle_tids.extend((state.shown && !thread.ran).then_some(thread.tid));
         }
-        if self.blamer.is_some_and(|blamer| blamer.is_exhausted()) {
-            let warning = "there are too many lock waits to blame them all; use --from and --to";
+        profile.thread_count += tids.len();
+        profile.idle_thread_count += idle_tids.len();
+        if self.pieces >= MOST_PIECES {
+            let warning = "there are too many waits to follow them all; use --from and --to";
             profile.warn(warning.to_owned());
         }
         if profile.view.timeline {

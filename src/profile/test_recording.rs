@@ -89,6 +89,7 @@ impl RecordingBuilder {
             module: 1,
             module_address,
             owner,
+            joined: 0,
         });
     }
 
@@ -157,10 +158,7 @@ impl RecordingBuilder {
 
 pub fn export(inputs: &[Input], format: &str, view: &View) -> Vec<u8> {
     let format = Format::named(format).unwrap();
-    let view = View {
-        timeline: format.needs_timeline,
-        ..view.clone()
-    };
+    let view = format.view(view);
     let mut out = Vec::new();
     let profile = Profile::build(inputs, &view);
     format.write(&profile, false, &mut out).unwrap();

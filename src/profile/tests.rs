@@ -186,7 +186,7 @@ fn an_owner_is_named_only_under_a_mutex_function() {
     let waits = recording
         .spans
         .iter()
-        .map(|span| describe_wait(recording, span));
+        .map(|span| WaitGraph::new(recording, true).describe(span));
     let expected = [
         "running",
         "read pipe:[7]",

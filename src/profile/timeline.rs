@@ -3,10 +3,10 @@
 use std::ops::Range;
 
 use super::StackId;
-use super::groups::or_unnamed;
 use crate::model::record::{Counter, Mapping, Mark, StackEnd};
 use crate::model::recording::Recording;
 use crate::model::{Pid, Tick};
+use crate::waits::or_unnamed;
 
 /// Times count from its start.
 #[derive(Default)]

@@ -2,7 +2,7 @@
 
 use std::cmp::Ordering;
 
-use super::{Interner, Profile, Row, Stacks};
+use super::{Interner, Profile, Row, StackId, Stacks};
 use crate::model::trie::Trie;
 
 /// The shape that one or more profiles share. Node 0 is the root.
@@ -56,34 +56,41 @@ impl<'p> Tree<'p> {
 
     /// Adds a profile's stacks, in the direction that its view asks for.
     pub fn add(&mut self, profile: &'p Profile) -> Times {
-        self.add_directed(profile, profile.view.reverse)
+        self.add_rows(profile, profile.view.reverse, |_, _| ())
     }
 
-    pub(super) fn add_directed(&mut self, profile: &'p Profile, reverse: bool) -> Times {
+    /// `visit` gets each row with the node at which it ends.
+    pub fn add_rows(
+        &mut self,
+        profile: &'p Profile,
+        reverse: bool,
+        mut visit: impl FnMut(u32, &'p Row),
+    ) -> Times {
         let stacks = &profile.stacks;
         let labels: Vec<_> = (stacks.frames.iter())
             .map(|frame| self.label_of(stacks.text(frame.label), frame.kind.is_code()))
             .collect();
         let mut rows: Vec<&Row> = profile.rows.iter().collect();
-        rows.sort_unstable_by_key(|row| row.group);
-        // For each stack, the last group that had it and the node that it had there.
+        rows.sort_unstable_by_key(|row| base_of(profile, row));
+        // For each stack, the last base that had it and the node that it had there.
         let mut known = vec![(u32::MAX, Self::ROOT); stacks.count() as usize];
         let mut times = Vec::new();
-        for rows in rows.chunk_by(|one, other| one.group == other.group) {
+        for rows in rows.chunk_by(|one, other| base_of(profile, one) == base_of(profile, other)) {
             let base = self.add_group(profile, rows[0]);
-            known[Stacks::EMPTY as usize] = (rows[0].group, base);
+            known[Stacks::EMPTY as usize] = (base, base);
             for row in rows {
                 let node = match reverse {
                     true => (stacks.frame_ids(row.stack))
                         .fold(base, |node, frame| self.child(node, labels[frame as usize])),
-                    false => self.add_stack(stacks, row, &labels, &mut known),
+                    false => self.add_stack(stacks, (base, row.stack), &labels, &mut known),
                 };
+                visit(node, row);
                 times.resize(self.trie.node_count(), Time::default());
                 let (time, periods) = (&mut times[node as usize], row.periods);
                 time.own += periods;
                 time.total += periods;
                 time.running += periods * u64::from(profile.activity(row.activity).is_running());
-                time.idle += periods * u64::from(profile.group(row).idle);
+                time.idle += periods * u64::from(profile.is_idle(row));
             }
         }
         for node in (1..times.len()).rev() {
@@ -98,7 +105,7 @@ impl<'p> Tree<'p> {
 
     fn add_group(&mut self, profile: &'p Profile, row: &Row) -> u32 {
         let group = profile.group(row);
-        let idle = (self.marks_idle && group.idle).then_some(Self::IDLE);
+        let idle = (self.marks_idle && profile.is_idle(row)).then_some(Self::IDLE);
         let names = group.frames.iter().map(String::as_str).chain(idle);
         names.fold(Self::ROOT, |node, name| {
             let label = self.label_of(name, false);
@@ -109,13 +116,12 @@ impl<'p> Tree<'p> {
     fn add_stack(
         &mut self,
         stacks: &Stacks,
-        row: &Row,
+        (base, mut stack): (u32, StackId),
         labels: &[(u32, bool)],
         known: &mut [(u32, u32)],
     ) -> u32 {
         let mut unknown = Vec::new();
-        let mut stack = row.stack;
-        while known[stack as usize].0 != row.group
+        while known[stack as usize].0 != base
             && let Some((callers, frame)) = stacks.split(stack)
         {
             unknown.push((stack, frame));
@@ -124,7 +130,7 @@ impl<'p> Tree<'p> {
         let mut node = known[stack as usize].1;
         for (stack, frame) in unknown.into_iter().rev() {
             node = self.child(node, labels[frame as usize]);
-            known[stack as usize] = (row.group, node);
+            known[stack as usize] = (base, node);
         }
         node
     }
@@ -185,4 +191,9 @@ impl<'p> Tree<'p> {
     pub fn by_name(&self, one: u32, other: u32) -> Ordering {
         self.name(one).cmp(self.name(other))
     }
+}
+
+/// Rows for which this is equal have the same frames before their stacks.
+fn base_of(profile: &Profile, row: &Row) -> (u32, bool) {
+    (row.group, profile.is_idle(row))
 }

@@ -17,6 +17,10 @@ pub enum Mode {
     Wall,
     /// Time on a CPU, or waiting for one.
     Cpu,
+    /// The first part of that.
+    OnCpu,
+    /// The second.
+    Queued,
     /// The rest.
     Blocked,
 }
@@ -33,8 +37,21 @@ pub enum GroupBy {
     Pid,
     /// The process's name and id, then the thread's.
     Tid,
+    /// The process's forebears and then itself, each by its command line.
+    Command,
     /// No frame.
     None,
+}
+
+/// Who a profile is for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Audience {
+    #[default]
+    Programs,
+    /// They get annotations, and each wait by its peer.
+    People,
+    /// A program on another machine, which gets no command line.
+    Server,
 }
 
 /// What to show, and how.
@@ -56,24 +73,35 @@ pub struct View {
     pub no_inline: bool,
     pub reverse: bool,
     pub blame: bool,
+    pub critical_path: bool,
+    pub audience: Audience,
     /// Keeps each thread's samples in time order, for the formats that need it.
     pub timeline: bool,
 }
 
 impl Mode {
-    pub(crate) fn shows(self, state: State) -> bool {
+    pub(crate) fn shows(self, state: State, is_queued: bool) -> bool {
         let running = state.is_running();
         match self {
             Self::Wall => true,
             Self::Cpu => running,
+            Self::OnCpu => running && !is_queued,
+            Self::Queued => is_queued,
             Self::Blocked => !running,
         }
     }
 }
 
 impl View {
+    pub(super) fn includes(&self, thread_name: &str, has_run: bool) -> bool {
+        self.thread
+            .as_ref()
+            .is_none_or(|it| it.is_match(thread_name))
+            && (has_run || !self.hide_idle)
+    }
+
     /// The periods that begin at or after `from`, and before `to`.
-    pub(super) fn window(&self, recording: &Recording) -> Range<Tick> {
+    pub fn window(&self, recording: &Recording) -> Range<Tick> {
         let tick = |time: Duration| {
             let periods = time.as_nanos().div_ceil(recording.header.period_ns.into());
             Tick::try_from(periods).unwrap_or(Tick::MAX)

@@ -6,7 +6,6 @@ use std::sync::{Arc, Weak};
 use rustc_hash::FxHashMap;
 
 use super::files;
-use super::sockets::Sockets;
 use crate::binary::{Binary, Root, Source};
 use crate::model::Pid;
 use crate::model::observation::Region;
@@ -41,7 +40,6 @@ pub trait Host {
     fn vdso(&mut self) -> Option<Binary>;
     /// Where a process would write the names of its generated code.
     fn perf_map(&mut self, task: Task) -> (String, Source);
-    fn socket_addresses(&mut self, pid: Pid, inode: u64) -> Option<String>;
 }
 
 #[derive(Default)]
@@ -57,7 +55,6 @@ pub struct MappedFile {
 pub struct ProcHost {
     /// By mount namespace, device and inode.
     roots: FxHashMap<[u64; 3], Weak<Root>>,
-    sockets: Sockets,
     maps_budget: Budget,
     listing_budget: Budget,
 }
@@ -66,7 +63,6 @@ impl ProcHost {
     pub fn new() -> Self {
         Self {
             roots: FxHashMap::default(),
-            sockets: Sockets::default(),
             listing_budget: Budget::new(100, 100 * MILLISECOND),
             maps_budget: Budget::new(100, 10 * MILLISECOND),
         }
@@ -168,10 +164,6 @@ impl Host for ProcHost {
                 .unwrap_or(0),
         };
         (perf_map_path(task), source)
-    }
-
-    fn socket_addresses(&mut self, pid: Pid, inode: u64) -> Option<String> {
-        self.sockets.addresses(pid, inode).map(str::to_owned)
     }
 }
 

@@ -57,6 +57,12 @@ impl<S: Sink> Journal<S> {
             }
             Record::Sample(sample) => sample.tick = self.tick(sample.tick),
             Record::Progress(tick) | Record::Pause(tick) => *tick = self.tick(*tick),
+            Record::Command(command) => command.tick = self.tick(command.tick),
+            Record::OtherEnd(end) => end.tick = self.tick(end.tick),
+            Record::Wake(wake) => {
+                (wake.since, wake.tick) = (self.tick(wake.since), self.tick(wake.tick));
+            }
+            Record::Queued(queued) => queued.tick = self.tick(queued.tick),
             Record::Counter(counter) => counter.time_ns = time(counter.time_ns),
             Record::Mark(mark) => {
                 (mark.start_ns, mark.end_ns) = (time(mark.start_ns), time(mark.end_ns))

@@ -7,10 +7,10 @@ mod modules;
 mod prewalk;
 mod recorder;
 mod snapshots;
-mod sockets;
 mod space;
 #[cfg(test)]
 mod tests;
+mod waits;
 
 pub use host::ProcHost;
 pub use journal::Journal;

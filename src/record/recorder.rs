@@ -9,11 +9,14 @@ use super::journal::Journal;
 use super::modules::Modules;
 use super::prewalk::Spaces;
 use super::space::{self, Space};
+use super::waits::Relations;
 use crate::binary::Source;
 use crate::model::observation::{Observation, Origin, Region, Retake};
 use crate::model::record::{
-    Activity, Costs, Counter, Mapping, Mark, Process, Record, Sample, Sink, StackEnd, Thread,
+    Activity, Command, Costs, Counter, Mapping, Mark, Process, Record, Sample, Sink, StackEnd,
+    Thread,
 };
+use crate::model::waits::Queued;
 use crate::model::{Pid, Tick};
 use crate::sys::proc::Task;
 use crate::unwind::Walker;
@@ -28,6 +31,7 @@ pub struct Recorder<S> {
     pub(super) processes: FxHashMap<Pid, LiveProcess>,
     pub(super) threads: FxHashMap<Pid, LiveThread>,
     pub(super) modules: Modules,
+    pub(super) relations: Relations,
     spaces: Spaces,
     tally: Tally,
     /// Whether a sanitizer would be disturbed, and hasn't been spoken of yet.
@@ -49,6 +53,9 @@ pub struct LiveProcess {
     pub record: Process,
     pub space: Arc<Space>,
     version: u64,
+    command: Option<Command>,
+    /// The tick by which a child of its last ended.
+    pub child_ended_at: Option<Tick>,
 }
 
 pub struct LiveThread {
@@ -77,6 +84,7 @@ impl<S: Sink> Recorder<S> {
             processes: FxHashMap::default(),
             threads: FxHashMap::default(),
             modules: Modules::default(),
+            relations: Relations::default(),
             spaces,
             tally: Tally::default(),
             watches_for_sanitizer,
@@ -110,6 +118,10 @@ impl<S: Sink> Recorder<S> {
                 self.start_process(record, origin);
             }
             Observation::ProcessEnded { pid, time_ns } => {
+                let parent = self.processes.get(&pid).map(|it| it.record.parent_pid);
+                if let Some(parent) = parent.and_then(|pid| self.processes.get_mut(&pid)) {
+                    parent.child_ended_at = Some(self.tally.progress);
+                }
                 if let Some(id) = self.end_process(pid, time_ns) {
                     self.mark(id, time_ns, "exit");
                 }
@@ -120,6 +132,17 @@ impl<S: Sink> Recorder<S> {
                 name,
                 tick,
             } => self.start_thread(pid, tid, name, tick),
+            Observation::ThreadCreated { tid, creator } => self.note_creator(tid, creator),
+            Observation::Command { pid, tick, words } => {
+                let live = self.processes.get_mut(&pid)?;
+                let process = live.record.id;
+                let command = live.command.insert(Command {
+                    process,
+                    tick,
+                    words,
+                });
+                self.journal.write(Record::Command(command.clone()));
+            }
             Observation::ThreadRenamed { tid, name } => {
                 if let Some(process) = self.processes.get_mut(&tid) {
                     process.record.name.clone_from(&name);
@@ -134,7 +157,8 @@ impl<S: Sink> Recorder<S> {
             }
             Observation::ThreadEnded { tid, tick } => {
                 self.change_thread(tid, |thread| thread.record.end = Some(tick));
-                self.threads.remove(&tid);
+                let thread = self.threads.remove(&tid)?;
+                self.relations.note_end(tid, thread.record.id);
             }
             Observation::Maps {
                 pid,
@@ -147,6 +171,17 @@ impl<S: Sink> Recorder<S> {
                 }
             }
             Observation::Snapshot(snapshot) => return self.snapshot(snapshot),
+            Observation::OtherEnd(end, users) => self.write_other_end(end, users),
+            Observation::Unawaited(file) => self.relations.forget(&file),
+            Observation::Woken(woken) => self.write_wake(woken),
+            Observation::Queued { tid, tick, periods } => {
+                self.journal.write(Record::Queued(Queued {
+                    thread: self.thread_id(Some(tid)),
+                    tick,
+                    periods,
+                }));
+            }
+            Observation::CpuLimit(limit) => self.write_cpu_limit(limit),
             Observation::Progress(tick) => {
                 let periods = u64::from(tick.saturating_sub(self.tally.progress));
                 self.tally.samples +=
@@ -206,6 +241,8 @@ impl<S: Sink> Recorder<S> {
                 record,
                 space,
                 version,
+                command: None,
+                child_ended_at: None,
             },
         );
     }
@@ -239,6 +276,7 @@ impl<S: Sink> Recorder<S> {
             tid,
             name,
             start,
+            creator: self.relations.take_creator(tid),
             ..Thread::default()
         };
         self.journal.write(Record::Thread(record.clone()));
@@ -253,7 +291,7 @@ impl<S: Sink> Recorder<S> {
         self.threads.insert(tid, thread);
     }
 
-    fn change_thread(&mut self, tid: Pid, change: impl FnOnce(&mut LiveThread)) {
+    pub(super) fn change_thread(&mut self, tid: Pid, change: impl FnOnce(&mut LiveThread)) {
         if let Some(thread) = self.threads.get_mut(&tid) {
             change(thread);
             self.journal.write(Record::Thread(thread.record.clone()));
@@ -328,6 +366,7 @@ impl<S: Sink> Recorder<S> {
         processes.sort_unstable_by_key(|process| process.record.id);
         for process in processes {
             self.journal.write(Record::Process(process.record.clone()));
+            (process.command.iter()).for_each(|it| self.journal.write(Record::Command(it.clone())));
             mappings.extend(process.space.mappings.iter().cloned());
         }
         mappings
@@ -337,6 +376,7 @@ impl<S: Sink> Recorder<S> {
         for &tid in &tids {
             self.change_thread(tid, |thread| thread.written = None);
         }
+        self.restate_relations();
         for tid in tids {
             let modules: Vec<u32> = self.threads[&tid]
                 .frames
@@ -367,6 +407,7 @@ impl<S: Sink> Recorder<S> {
             .flat_map(|process| &process.space.mappings);
         let mapped: FxHashSet<u32> = mappings.map(|mapping| mapping.module).collect();
         self.modules.sweep(&mapped);
+        self.relations.sweep();
     }
 
     pub fn sources(&mut self) -> FxHashMap<u32, Source> {

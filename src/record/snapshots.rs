@@ -7,6 +7,7 @@ use crate::arch::{FP, SP};
 use crate::model::observation::{Memory, Retake, Snapshot, Stack, StackCopy, Wait, word_in};
 use crate::model::record::{Activity, Lock, Record, Sample, Sink, StackEnd};
 use crate::model::resource::Resource;
+use crate::model::waits::CHILD_NOTICE;
 use crate::model::{Pid, Tick};
 use crate::sys::proc::Task;
 use crate::unwind::Walk;
@@ -53,6 +54,11 @@ impl<S: Sink> Recorder<S> {
         };
         let activity = self.activity(pid, snapshot.wait);
         let thread = self.threads.get_mut(&tid)?;
+        // A new sample shows that the thread woke then, even if it waits as it did before.
+        let child_ended_at = self.processes.get(&pid).and_then(|it| it.child_ended_at);
+        if child_ended_at.is_some_and(|end| since <= end.saturating_add(CHILD_NOTICE)) {
+            thread.written.take_if(|_| activity.awaited.is_some());
+        }
         if let Some(stack) = stack {
             (thread.frames, thread.end) = stack;
         }
@@ -114,24 +120,30 @@ impl<S: Sink> Recorder<S> {
 
     fn activity(&mut self, pid: Pid, wait: Wait) -> Activity {
         let mut lock = None;
-        if let Resource::Futex { address, owner } = wait.resource {
+        if let Resource::Futex {
+            address,
+            owner,
+            joined,
+        } = wait.resource
+        {
             let process = self.processes.get(&pid);
             let global = process.and_then(|process| process.space.locate_variable(address));
             let (module, module_address) = global.unwrap_or_default();
-            let owner = owner.and_then(|tid| self.threads.get(&tid));
             lock = Some(Lock {
                 address,
                 module,
                 module_address,
-                owner: owner.map_or(0, |thread| thread.record.id),
+                owner: self.thread_id(owner),
+                joined: self.thread_id(joined),
             });
         }
         Activity {
             id: 0,
             state: wait.state.into(),
             call: wait.call,
-            target: (wait.resource).describe(|inode| self.host.socket_addresses(pid, inode)),
+            target: wait.resource.describe(),
             lock,
+            awaited: wait.awaited,
         }
     }
 

@@ -9,7 +9,7 @@ use crate::model::observation::{
 };
 use crate::model::record::{Record, Sink, StackEnd, State};
 use crate::model::registers::Registers;
-use crate::model::resource::{OpenFile, Resource};
+use crate::model::resource::Resource;
 use crate::model::{Pid, Tick};
 use crate::sys::proc::Task;
 use crate::unwind::{Method, Walker};
@@ -46,9 +46,6 @@ impl Host for Machine {
     }
     fn perf_map(&mut self, _: Task) -> (String, Source) {
         unreachable!()
-    }
-    fn socket_addresses(&mut self, _: Pid, inode: u64) -> Option<String> {
-        (inode == 1).then(|| "unix /run/db".to_owned())
     }
 }
 
@@ -156,14 +153,12 @@ fn samples(records: &[Record]) -> Vec<String> {
 #[test]
 #[rustfmt::skip]
 fn observations_become_samples() {
-    let sockets = Resource::Files(vec![OpenFile::Socket(1), OpenFile::Path("socket:[1]".into()), OpenFile::Socket(2)]);
     for (what, observations, expected) in [
         ("a repeated stack is written once",   vec![at(0, 0x1010), at(1, 0x1010), at(2, 0x1020)],                       vec!["0 1:10", "2 1:20"]),
         ("a pause ends a sample",              vec![at(0, 0x1010), Observation::Paused(1), at(5, 0x1010)],               vec!["0 1:10", "5 1:10"]),
         ("a frame keeps the file of its time", vec![at(0, 0x1010), maps(2), at(1, 0x1010), maps(1), at(2, 0x1010)],      vec!["0 1:10", "1 2:10", "2 1:10"]),
         ("newer mappings are asked for",       vec![at(0, 0x3010)],                                                      vec!["0 2:10"]),
         ("a wait can change without a stack",  vec![at(0, 0x1010), snapshot(1, Resource::Child(None), Stack::Unchanged)], vec!["0 1:10", "1 1:10 any child"]),
-        ("only sockets get addresses",         vec![snapshot(0, sockets, copied(0x1010, 4))],                            vec!["0 1:10 socket:[1] unix /run/db, socket:[1], socket:[2]"]),
     ] {
         let mut recorder = recorder();
         assert!(observations.into_iter().all(|it| recorder.observe(it).is_none()), "{what}");

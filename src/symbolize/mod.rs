@@ -210,9 +210,11 @@ impl Symbolizer {
             }
         }
         for lock in recording.activities.iter().filter_map(|a| a.lock) {
-            if lock.module != 0 && is_wanted(lock.module, lock.module_address) {
-                let variables = &mut wanted.entry(lock.module).or_default().variables;
-                variables.insert(lock.module_address);
+            for address in (lock.condition_addresses().into_iter()).chain([lock.module_address]) {
+                if lock.module != 0 && is_wanted(lock.module, address) {
+                    let variables = &mut wanted.entry(lock.module).or_default().variables;
+                    variables.insert(address);
+                }
             }
         }
         wanted

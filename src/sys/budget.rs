@@ -3,6 +3,7 @@
 use super::clock;
 
 /// Credit that grows with time and is spent by work.
+#[derive(Clone, Copy)]
 pub struct Budget {
     /// One part in so many of the time that passes may be spent.
     parts: u64,

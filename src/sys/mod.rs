@@ -4,6 +4,7 @@
 #[cfg(target_arch = "aarch64")]
 pub mod authentication;
 pub mod budget;
+pub mod cgroup;
 pub mod clock;
 pub mod descriptor;
 pub mod files;
@@ -14,6 +15,7 @@ pub mod perf;
 pub mod proc;
 pub mod ptrace;
 pub mod signals;
+pub mod sock_diag;
 pub mod socket;
 pub mod spawn;
 pub mod wait;

@@ -47,6 +47,7 @@ pub struct Stat {
     pub user_ticks: u64,
     pub system_ticks: u64,
     pub virtual_size: u64,
+    pub resident_pages: u64,
     /// The main thread's first sp; 0 if hidden.
     pub stack_start: u64,
     pub cpu: usize,
@@ -124,6 +125,14 @@ impl Task {
 
     pub fn status(self) -> io::Result<Status> {
         Status::read(&self.path("status"))
+    }
+
+    /// The start of its command line, with a zero after each word.
+    pub fn command_line(self, most: usize) -> io::Result<Vec<u8>> {
+        let mut bytes = vec![0; most];
+        let length = File::open(self.path("cmdline"))?.read(&mut bytes)?;
+        bytes.truncate(length);
+        Ok(bytes)
     }
 }
 
@@ -327,6 +336,7 @@ fn parse_stat(bytes: &[u8]) -> Option<Stat> {
         user_ticks: number(14)?,
         system_ticks: number(15)?,
         virtual_size: number(23)?,
+        resident_pages: number(24)?,
         stack_start: number(28)?,
         cpu: number(39)? as usize,
     })

@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 
 /// A part may import only those before it.
 const CRATE: &str = "model arch sys http binary unwind engine record capture import symbolize \
-    profile analysis export push session api cli";
-const ENGINE: &str = "calls settings channel activity blocked memory targets backend attach \
-    examine tick ptrace perf driver";
+    waits profile analysis export push session api cli";
+const ENGINE: &str = "calls settings channel activity blocked memory peers targets backend attach \
+    examine peer_search tick ptrace perf driver";
 /// arm64 strips pointers with an instruction, and `unsafe` lives in `sys`.
 const EXCEPTIONS: [(&str, &str); 1] = [("arch", "sys")];
 
@@ -50,9 +50,11 @@ fn backward_imports(folder: &str, prefix: &str, order: &str) -> Vec<String> {
             Some(list) => list.split(';').next().unwrap().split(',').collect(),
             None => vec![rest],
         });
-        for imported in
-            paths.filter_map(|it| it.trim_start().split(|c: char| !c.is_alphabetic()).next())
-        {
+        for imported in paths.filter_map(|it| {
+            it.trim_start()
+                .split(|c: char| !c.is_alphabetic() && c != '_')
+                .next()
+        }) {
             if order[place + 1..].contains(&imported) && !EXCEPTIONS.contains(&(part, imported)) {
                 found.push(format!("{name} imports {imported}"));
             }

@@ -4,10 +4,10 @@ use std::io::{self, Write};
 
 use indexmap::IndexMap;
 
-use crate::analysis::Link;
 use crate::analysis::dump::{Dump, Function, Process, Thread};
 use crate::model::record::State;
-use crate::model::words::counted;
+use crate::model::words::{counted, shortened};
+use crate::waits::{DeadlockLink, Party};
 
 /// The rest of a group's threads, or of its waits, are only counted.
 const MOST_LISTED: usize = 6;
@@ -17,16 +17,23 @@ pub fn write(dump: &Dump, out: &mut dyn Write) -> io::Result<()> {
         write!(out, "{}", if index > 0 { "\n" } else { "" })?;
         write_process(process, out)?;
     }
+    if let Some(command) = &dump.advice {
+        writeln!(out, "\nSome peers are not targets; {command} includes them")?;
+    }
     // Last, where it is still on the screen.
     for cycle in &dump.deadlocks {
         writeln!(out, "\nDeadlock")?;
         for (link, owner) in cycle.iter().zip(cycle.iter().cycle().skip(1)) {
-            let Link {
-                name, tid, lock, ..
+            let DeadlockLink {
+                name,
+                tid,
+                lock,
+                relation,
+                ..
             } = link;
             writeln!(
                 out,
-                "  {name} ({tid}) waits for {lock}, held by {} ({})",
+                "  {name} ({tid}) waits for {lock}, {relation} {} ({})",
                 owner.name, owner.tid
             )?;
         }
@@ -37,6 +44,9 @@ pub fn write(dump: &Dump, out: &mut dyn Write) -> io::Result<()> {
 fn write_process(process: &Process, out: &mut dyn Write) -> io::Result<()> {
     let threads = counted(process.threads.len() as u64, "thread");
     writeln!(out, "Process {} ({}), {threads}", process.name, process.pid)?;
+    if process.command.len() > 1 || process.command.iter().any(|title| title.contains(' ')) {
+        writeln!(out, "  $ {}", shortened(&process.command.join(" "), 200))?;
+    }
     let mut groups: IndexMap<_, Vec<&Thread>> = IndexMap::new();
     for thread in &process.threads {
         let key = (
@@ -65,7 +75,7 @@ fn write_waits(threads: &[&Thread], out: &mut dyn Write) -> io::Result<()> {
         let is_in_call = thread.state == State::Blocked && thread.call.is_some();
         let state = if is_in_call { "blocked in " } else { "" };
         let owner = thread.lock.as_ref().and_then(|lock| lock.owner_tid);
-        let owner = owner.map_or(String::new(), |tid| format!(" ({tid})"));
+        let owner = owner.map_or_else(|| parties(thread), |tid| format!(" ({tid})"));
         waits
             .entry(format!("{state}{}{owner}", thread.wait))
             .or_default()
@@ -91,6 +101,32 @@ fn write_waits(threads: &[&Thread], out: &mut dyn Write) -> io::Result<()> {
         more => writeln!(
             out,
             "  and {more} more with this stack; --json lists them all"
+        ),
+    }
+}
+
+/// Such as `, written by sleep 20 (4711)`.
+fn parties(thread: &Thread) -> String {
+    let name = |party: &Party| {
+        let outside = if party.is_target {
+            ""
+        } else {
+            ", not a target"
+        };
+        format!(
+            "{} ({}{outside})",
+            party.name,
+            party.tid.unwrap_or(party.pid)
+        )
+    };
+    let names = Vec::from_iter(thread.waits_for.iter().take(MOST_LISTED).map(name)).join(", ");
+    match thread.waits_for.len() {
+        0 => String::new(),
+        1..=MOST_LISTED => format!(", {} {names}", thread.relation),
+        all => format!(
+            ", {} {names} and {} more",
+            thread.relation,
+            all - MOST_LISTED
         ),
     }
 }

@@ -18,8 +18,8 @@ use self::writer::Writer;
 use super::args::{Attach, Engine, Recording, Run, Sampling, Suspend, Unwind};
 use super::{Usage, terminal};
 use crate::engine::{BackendChoice, Settings, Subject};
-use crate::model::Tick;
 use crate::model::text::printable_bytes;
+use crate::model::{Tick, command};
 use crate::profile::Mode;
 use crate::session::{self, NothingSeen, Plan, Session};
 use crate::sys::{signals, spawn};
@@ -32,7 +32,11 @@ pub fn run(Run { command, options }: Run) -> Result<ExitCode> {
     session::ensure_descriptors()?;
     // Before the rest, because the C library takes over two signals when a process starts a thread.
     let (mut child, gate) = spawn::spawn(&command).context("can't start a process")?;
-    let (mut supervisor, plan) = prepare(&options, false, describe(&command))?;
+    let (mut supervisor, plan) = prepare(
+        &options,
+        false,
+        describe(&command, options.sampling.no_arguments),
+    )?;
     let session = Session::start(plan, Subject::Command(child.pid, gate))?;
     let recorded = supervisor.oversee(session, Some(child.pid));
     let is_unseen = recorded
@@ -74,9 +78,10 @@ fn prepare(
     let view = options.view.view()?;
     settings.duration_ns = options.duration.map(|time| time.as_nanos() as u64);
     settings.paused = options.paused;
-    // Blame needs the stacks of the holders, whoever they are.
-    settings.only_blocked = view.mode == Mode::Blocked && !view.blame;
-    settings.only_threads = view.thread.filter(|_| !view.blame);
+    // These need the stacks of those who are waited for, whoever they are.
+    let follows_waits = view.blame || view.critical_path;
+    settings.only_blocked = view.mode == Mode::Blocked && !follows_waits;
+    settings.only_threads = view.thread.filter(|_| !follows_waits);
     if let Some(every) = options.every.map(|time| time.as_nanos() as u64) {
         let problem = "--every must be at least 100ms, and at least one period of --rate";
         ensure!(
@@ -128,6 +133,7 @@ impl Sampling {
             with_children: !self.no_children,
             suspend_always,
             guard_calls: self.guard_calls,
+            no_arguments: self.no_arguments,
             ..Settings::at_rate(self.rate)
         })
     }
@@ -141,11 +147,9 @@ impl Sampling {
     }
 }
 
-fn describe(command: &[OsString]) -> String {
-    let words = command
-        .iter()
-        .map(|word| printable_bytes(word.as_encoded_bytes()));
-    words.collect::<Vec<_>>().join(" ")
+fn describe(words: &[OsString], no_arguments: bool) -> String {
+    let kept = words.iter().take(if no_arguments { 1 } else { usize::MAX });
+    command::masked(kept.map(|word| word.as_encoded_bytes())).join(" ")
 }
 
 fn exit_as(status: ExitStatus) -> ExitCode {

@@ -8,7 +8,8 @@ use rustc_hash::FxHashMap;
 use crate::model::Pid;
 use crate::model::recording::{Recording, Span};
 use crate::model::words::percent;
-use crate::profile::{FunctionTime, Input, Mode, Profile, View, describe_wait, functions};
+use crate::profile::{FunctionTime, Input, Mode, Profile, View, functions};
+use crate::waits::{Moment, WaitGraph};
 
 /// Shares are of this much of the latest time.
 pub const WINDOW: Duration = Duration::from_secs(5);
@@ -66,7 +67,7 @@ fn thread_rows(recording: &Recording, first: u32) -> Vec<ThreadRow> {
     for span in &recording.spans {
         let periods = (span.start + span.periods).saturating_sub(span.start.max(first));
         if periods > 0 && recording.threads[span.thread as usize].end.is_none() {
-            let is_running = Mode::Cpu.shows(recording.activities[span.activity as usize].state());
+            let is_running = recording.activity(span).state().is_running();
             let (latest, running, all) = tallies.entry(span.thread).or_insert((span, 0, 0));
             *latest = span;
             *running += u64::from(if is_running { periods } else { 0 });
@@ -75,6 +76,7 @@ fn thread_rows(recording: &Recording, first: u32) -> Vec<ThreadRow> {
     }
     let mut tallies: Vec<_> = tallies.into_values().collect();
     tallies.sort_by_key(|&(span, running, _)| (Reverse(running), span.thread));
+    let graph = WaitGraph::new(recording, true);
     let row = |(span, running, all): (&Span, u64, u64)| {
         let thread = &recording.threads[span.thread as usize];
         let state = recording.activities[span.activity as usize].state().name();
@@ -83,10 +85,31 @@ fn thread_rows(recording: &Recording, first: u32) -> Vec<ThreadRow> {
             name: thread.name.clone(),
             state,
             running_percent: percent(running, all),
-            wait: Some(describe_wait(recording, span))
-                .filter(|wait| wait != state)
+            wait: Some(wait(&graph, span))
+                .filter(|it| it != state)
                 .unwrap_or_default(),
         }
     };
     tallies.into_iter().map(row).collect()
+}
+
+/// Such as `read pipe written by gzip, in deflate`. Who ends a wait is known only afterwards, so
+/// this tells of a little earlier if it must.
+fn wait<'a>(graph: &WaitGraph<'a>, span: &'a Span) -> String {
+    const LOOK_BACK: usize = 100;
+    let with_peer = span
+        .ticks()
+        .rev()
+        .take(LOOK_BACK)
+        .step_by(LOOK_BACK / 10)
+        .find_map(|tick| {
+            let moment = &mut Moment::at(tick);
+            let chain = graph.chain(span, moment);
+            let words = graph.describe_link(span, chain.links.first()?.1, moment);
+            let function = chain
+                .cause
+                .and_then(|it| graph.recording.own_function(it.node));
+            Some(function.map_or(words.clone(), |function| format!("{words}, in {function}")))
+        });
+    with_peer.unwrap_or_else(|| graph.describe(span))
 }

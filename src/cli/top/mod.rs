@@ -30,6 +30,8 @@ use crate::sys::clock::{self, MILLISECOND, SECOND};
 use crate::sys::files;
 use crate::sys::inbox::Inbox;
 
+/// In rows.
+const PAGE: isize = 10;
 const RESTATE_EVERY: u64 = 10 * SECOND;
 /// The temporary capture, from which `w` saves, is then begun afresh.
 const LONGEST_KEPT: u64 = 3600 * SECOND;
@@ -136,11 +138,18 @@ impl Viewer {
             KeyCode::Char('q') | KeyCode::Esc => return false,
             KeyCode::Char('s') => self.screen.by_total ^= true,
             KeyCode::Char('p' | ' ') => self.toggle_pause(),
+            KeyCode::Tab => self.screen.scrolls_threads ^= true,
+            KeyCode::Up | KeyCode::Char('k') => self.screen.scroll(-1),
+            KeyCode::Down | KeyCode::Char('j') => self.screen.scroll(1),
+            KeyCode::PageUp => self.screen.scroll(-PAGE),
+            KeyCode::PageDown => self.screen.scroll(PAGE),
+            KeyCode::Home => self.screen.scroll(isize::MIN),
+            KeyCode::End => self.screen.scroll(isize::MAX),
             KeyCode::Char('w') => self.save(),
             KeyCode::Char('m') => {
                 self.screen.mode = match self.screen.mode {
                     Mode::Wall => Mode::Cpu,
-                    Mode::Cpu => Mode::Blocked,
+                    Mode::Cpu | Mode::OnCpu | Mode::Queued => Mode::Blocked,
                     Mode::Blocked => Mode::Wall,
                 };
                 self.fill_board();
@@ -217,7 +226,8 @@ impl Viewer {
         };
         let inputs = [Input::Recording(named.reader.into_recording())];
         let format = Format::named("svg").context("there is no SVG format")?;
-        picture.write(|out| format.write(&Profile::build(&inputs, &view), false, out))?;
+        picture
+            .write(|out| format.write(&Profile::build(&inputs, &format.view(&view)), false, out))?;
         Ok(format!("Wrote {picture} and {capture}"))
     }
 }

@@ -14,7 +14,8 @@ use crate::model::text::printable;
 use crate::model::words::{counted, percent};
 use crate::profile::Mode;
 
-const KEYS: &str = "q quit   s sort   m mode   p pause   w write the profile so far";
+const KEYS: &str =
+    "q quit  s sort  m mode  p pause  w write the profile  ↑↓ scroll  tab other table";
 
 pub struct Screen {
     title: String,
@@ -23,6 +24,10 @@ pub struct Screen {
     pub by_total: bool,
     pub is_paused: bool,
     pub message: String,
+    /// The table that scrolls, and has most of the room.
+    pub scrolls_threads: bool,
+    /// The first row shown of the functions, and of the threads.
+    first_rows: [usize; 2],
 }
 
 impl Screen {
@@ -34,12 +39,25 @@ impl Screen {
             by_total: false,
             is_paused: false,
             message: String::new(),
+            scrolls_threads: false,
+            first_rows: [0; 2],
         }
     }
 
+    pub fn scroll(&mut self, rows: isize) {
+        let table = usize::from(self.scrolls_threads);
+        let wanted = self.first_row(table).saturating_add_signed(rows);
+        self.first_rows[table] = wanted;
+    }
+
+    fn first_row(&self, table: usize) -> usize {
+        let rows = [self.board.functions.len(), self.board.threads.len()][table];
+        self.first_rows[table].min(rows.saturating_sub(1))
+    }
+
     pub fn draw(&self, frame: &mut Frame) {
-        let thread_rows =
-            (self.board.threads.len() + 1).min(usize::from(frame.area().height) / 3) as u16;
+        let room = usize::from(frame.area().height) * (1 + usize::from(self.scrolls_threads)) / 3;
+        let thread_rows = (self.board.threads.len() + 1).min(room) as u16;
         let areas = [
             Length(2),
             Fill(1),
@@ -68,7 +86,7 @@ impl Screen {
     fn heading(&self) -> String {
         let mode = match self.mode {
             Mode::Wall => "Wall time",
-            Mode::Cpu => "CPU time",
+            Mode::Cpu | Mode::OnCpu | Mode::Queued => "CPU time",
             Mode::Blocked => "Blocked time",
         };
         let paused = if self.is_paused { "PAUSED  " } else { "" };
@@ -86,7 +104,11 @@ impl Screen {
             functions.sort_by_key(|function| Reverse(function.total_periods));
         }
         let share = |periods| format!("{:6.1}%", percent(periods, self.board.samples));
-        let rows = (functions.into_iter().take(area.height.into())).map(|it| {
+        let rows = (functions
+            .into_iter()
+            .skip(self.first_row(0))
+            .take(area.height.into()))
+        .map(|it| {
             Row::new([
                 share(it.self_periods),
                 share(it.total_periods),
@@ -105,6 +127,7 @@ impl Screen {
             .board
             .threads
             .iter()
+            .skip(self.first_row(1))
             .take(area.height.into())
             .map(|it| {
                 let (tid, cpu) = (

@@ -7,6 +7,7 @@ use crate::sys::clock;
 #[derive(Default)]
 pub struct Counters {
     values: [Option<u64>; 6],
+    peak_bytes: u64,
     read_at: u64,
     is_stale: bool,
 }
@@ -25,6 +26,17 @@ impl Counters {
     /// When they were last read, if they may have changed since.
     pub fn stale_since(&self) -> Option<u64> {
         self.is_stale.then_some(self.read_at)
+    }
+
+    /// Says whether a size that was seen by the way is worth reporting. Many processes end before
+    /// their counters' turn comes.
+    pub fn is_new_peak(&mut self, resident_bytes: u64) -> bool {
+        let is_new = resident_bytes > self.peak_bytes + self.peak_bytes / 16;
+        if is_new {
+            self.peak_bytes = resident_bytes;
+            self.values[CounterKind::ResidentBytes as usize] = Some(resident_bytes);
+        }
+        is_new
     }
 
     /// The values that have changed.

@@ -27,6 +27,8 @@ const HOT_FOR: u64 = 2 * SECOND;
 const LONGEST_CLOCK_GAP: u64 = 15 * MILLISECOND;
 /// A thread still runs a little after its last run time can be read.
 const TIME_TO_DIE: u64 = 200 * MICROSECOND;
+/// With a margin.
+const LONGEST_KERNEL_TICK: u64 = 20 * MILLISECOND;
 const THREADS_PER_STEP: usize = 16;
 /// A wait for a CPU may be added to a sleep that is so many times as long.
 const NEGLIGIBLE_PART: u64 = 50;
@@ -75,6 +77,8 @@ pub struct Account {
     is_running: bool,
     is_busy: bool,
     correction: ShareCorrection,
+    /// How much of its time of waiting for a CPU has been reported, or came before the recording.
+    reported_queued_ns: Option<u64>,
 }
 
 /// Shared by all processes.
@@ -129,6 +133,18 @@ impl Account {
     /// Whether the latest snapshot should stand for this tick too, to keep the running share true.
     pub fn is_state_short(&mut self, now: u64, period_ns: u64) -> bool {
         (self.correction).holds(now, self.count, self.is_running, period_ns)
+    }
+
+    /// The whole periods for which it has waited for a CPU since this was last asked.
+    pub fn take_queued(&mut self, now: u64, period_ns: u64) -> u32 {
+        // The kernel counts a wait only at its end. A running thread's count changes more often.
+        let unchanged_for = now.saturating_sub(self.ran_at + LONGEST_KERNEL_TICK);
+        let is_waiting = self.is_running && self.has_run() && self.count.run_ns > 0;
+        let queued_ns = self.count.queued_ns + if is_waiting { unchanged_for } else { 0 };
+        let reported = self.reported_queued_ns.get_or_insert(queued_ns);
+        let periods = queued_ns.saturating_sub(*reported) / period_ns;
+        *reported += periods * period_ns;
+        periods.min(u32::MAX.into()) as u32
     }
 
     fn stays_hot(&self, now: u64) -> bool {

@@ -26,6 +26,10 @@ impl LastCall {
         is_back
     }
 
+    pub fn entry(&self) -> Option<KernelEntry> {
+        self.entry
+    }
+
     /// A stop of ours has woken it, which doesn't count as running.
     pub fn note_woken(&mut self) {
         self.was_woken = true;

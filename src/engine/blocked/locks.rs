@@ -25,6 +25,13 @@ pub struct Locks {
     is_incomplete: bool,
 }
 
+/// The threads that a futex word names.
+#[derive(Clone, Copy, Default)]
+pub struct FutexThreads {
+    pub owner: Option<Pid>,
+    pub joined: Option<Pid>,
+}
+
 impl Locks {
     /// With only one tick, there is no later one to leave work to.
     pub fn new(has_one_tick: bool) -> Self {
@@ -50,12 +57,16 @@ impl Locks {
         self.waiters.remove(&tid);
     }
 
-    /// Notes where a thread now waits, and returns the holder if that is on a mutex.
-    pub fn note_wait(&mut self, task: Task, remote: Remote, entry: &KernelEntry) -> Option<Pid> {
+    /// Notes where a thread now waits.
+    pub fn note_wait(&mut self, task: Task, remote: Remote, entry: &KernelEntry) -> FutexThreads {
         self.waiters.remove(&task.tid);
-        let address = mutex_address(entry)?;
-        self.waiters.insert(task.tid, address);
-        self.owner(task, remote, address)
+        let mutex = mutex_address(entry);
+        self.waiters
+            .extend(mutex.map(|address| (task.tid, address)));
+        FutexThreads {
+            owner: mutex.and_then(|address| self.owner(task, remote, address)),
+            joined: joined_id(entry).and_then(|inner| self.thread_with_id(task, inner)),
+        }
     }
 
     /// Whether the search for an owner has been put off.
@@ -84,7 +95,12 @@ impl Locks {
         let inner = recorded_owner(
             [first, first >> 32, second, second >> 32].map(|it| it as u32),
             before,
-        )? as Pid;
+        )?;
+        self.thread_with_id(task, inner as Pid)
+    }
+
+    /// The thread that the process itself knows by this id.
+    fn thread_with_id(&mut self, task: Task, inner: Pid) -> Option<Pid> {
         let read = |tid| Task { tid, ..task }.status().ok()?.inner_id();
         let is_namespaced = || read(task.tid).is_some_and(|id| id != task.tid);
         if !*self.is_namespaced.get_or_insert_with(is_namespaced) {
@@ -116,6 +132,16 @@ fn mutex_address(entry: &KernelEntry) -> Option<u64> {
         _ => false,
     };
     is_mutex.then_some(address)
+}
+
+/// glibc's `pthread_join` waits on the word that the kernel clears at a thread's end. That holds the
+/// thread's id, and is woken as a shared futex. The waiter's stack must confirm this.
+fn joined_id(entry: &KernelEntry) -> Option<Pid> {
+    let (libc::SYS_futex, [_, operation, expected, ..]) = entry.call? else {
+        return None;
+    };
+    let is_shared = operation as i32 & libc::FUTEX_PRIVATE_FLAG == 0;
+    (is_shared && (2..=LARGEST_TID).contains(&(expected as u32))).then_some(expected as Pid)
 }
 
 /// The owner that a mutex names, given its futex word, the three after it and the one before.

@@ -3,7 +3,9 @@
 mod last_call;
 mod locks;
 mod resource;
+mod wakes;
 
 pub use last_call::LastCall;
-pub use locks::Locks;
-pub use resource::{describe, plain_state};
+pub use locks::{FutexThreads, Locks};
+pub use resource::{Polled, describe, plain_state, polled};
+pub use wakes::Wakes;

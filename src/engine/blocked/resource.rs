@@ -1,8 +1,8 @@
 //! Says what a blocked thread waits on, from its call's arguments.
 
+use super::FutexThreads;
 use crate::arch;
 use crate::engine::calls::{self, Subject};
-use crate::model::Pid;
 use crate::model::observation::Wait;
 use crate::model::record::State;
 use crate::model::resource::{OpenFile, Resource};
@@ -13,13 +13,20 @@ use crate::sys::proc::{KernelEntry, Task};
 const MOST_DESCRIPTORS_NAMED: usize = 3;
 const LONGEST_PATH: usize = 256;
 
-/// `owner` holds the mutex, if the wait is for one.
+/// A member of a set of descriptors.
+#[derive(Clone, Copy)]
+pub struct Polled {
+    pub fd: i32,
+    pub reads: bool,
+    pub writes: bool,
+}
+
 pub fn describe(
     task: Task,
     remote: Remote,
     state: State,
     entry: &KernelEntry,
-    owner: Option<Pid>,
+    FutexThreads { owner, joined }: FutexThreads,
 ) -> Wait {
     let mut wait = Wait::plain(state);
     let Some((number, arguments)) = entry.call.filter(|_| wait.state != State::Stopped) else {
@@ -33,12 +40,15 @@ pub fn describe(
     wait.resource = match calls::traits(number).subject {
         Subject::Nothing => Resource::Unknown,
         Subject::Descriptor(at) => files(task, (vec![arguments[at] as i32], 1)),
-        Subject::PollSet => files(task, polled(remote, &arguments)),
-        Subject::SelectSet => files(task, selected(remote, &arguments)),
+        set @ (Subject::PollSet | Subject::SelectSet) => {
+            let (members, count) = polled(set, remote, &arguments, MOST_DESCRIPTORS_NAMED);
+            files(task, (members.iter().map(|it| it.fd).collect(), count))
+        }
         Subject::Child(at) => child(task, number, &arguments, at),
         Subject::Futex => Resource::Futex {
             address: arguments[0],
             owner,
+            joined,
         },
         Subject::Path(at) => {
             let bytes = remote.bytes(arguments[at], LONGEST_PATH);
@@ -79,22 +89,34 @@ fn files(task: Task, (fds, count): (Vec<i32>, usize)) -> Resource {
     }
 }
 
-fn polled(remote: Remote, arguments: &[u64; 6]) -> (Vec<i32>, usize) {
-    let count = arguments[1] as u32 as usize;
-    let bytes = remote.bytes(arguments[0], count.min(MOST_DESCRIPTORS_NAMED) * 8);
-    let entries = bytes.as_chunks().0.iter();
-    let fds = entries.map(|&entry| u64::from_le_bytes(entry) as i32);
-    (fds.filter(|&fd| fd >= 0).collect(), count)
-}
-
-fn selected(remote: Remote, arguments: &[u64; 6]) -> (Vec<i32>, usize) {
+/// At most so many members of the set of a `poll` or a `select`, and how many it has.
+pub fn polled(
+    set: Subject,
+    remote: Remote,
+    arguments: &[u64; 6],
+    most: usize,
+) -> (Vec<Polled>, usize) {
+    if set == Subject::PollSet {
+        let count = arguments[1] as u32 as usize;
+        let bytes = remote.bytes(arguments[0], count.min(most) * 8);
+        let entries = bytes.as_chunks().0.iter().map(|&it| u64::from_le_bytes(it));
+        let members = entries.map(|entry| Polled {
+            fd: entry as i32,
+            reads: (entry >> 32) as i16 & libc::POLLIN != 0,
+            writes: (entry >> 32) as i16 & libc::POLLOUT != 0,
+        });
+        return (members.filter(|it| it.fd >= 0).collect(), count);
+    }
     let limit = (arguments[0] as u32 as usize).min(1024);
     let sets = [arguments[1], arguments[2]].map(|set| remote.bytes(set, limit.div_ceil(8)));
     let holds = |set: &Vec<u8>, fd: usize| set.get(fd / 8).is_some_and(|b| b >> (fd % 8) & 1 == 1);
-    let fds = (0..limit).filter(|&fd| sets.iter().any(|set| holds(set, fd)));
-    let fds: Vec<i32> = fds.map(|fd| fd as i32).collect();
-    let count = fds.len();
-    (fds, count)
+    let members = (0..limit).map(|fd| Polled {
+        fd: fd as i32,
+        reads: holds(&sets[0], fd),
+        writes: holds(&sets[1], fd),
+    });
+    let members = members.filter(|it| it.reads || it.writes);
+    (members.clone().take(most).collect(), members.count())
 }
 
 fn child(task: Task, number: i64, arguments: &[u64; 6], at: usize) -> Resource {

@@ -122,6 +122,7 @@ impl Perf {
         }
         if job.has_process(task.pid) {
             job.start_thread(task, Some(name));
+            job.note_creation(parent, task.tid);
             self.queues.insert(task.tid, SampleQueue::from_birth());
         }
     }

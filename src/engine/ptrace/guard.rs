@@ -10,6 +10,7 @@ use crate::sys::clock::{MICROSECOND, SECOND};
 const CALL_COST: u64 = 40 * MICROSECOND;
 /// A thread that makes no more calls than this in a period stays guarded.
 const CALLS_PER_SAMPLE: u32 = 3;
+const CALLS_WATCHED: u32 = 16;
 const MOST_CREDIT: u32 = 256;
 /// A thread whose next call comes this soon after a sample would use up any credit at once.
 const BUSY_CALLER: u64 = 150 * MICROSECOND;
@@ -97,6 +98,11 @@ impl Guard {
         let calls = (wasted_ns / CALL_COST).min(MOST_CREDIT.into()) as u32;
         self.on_trial_since.take_if(|_| calls > CALLS_PER_SAMPLE);
         self.earn(calls);
+    }
+
+    /// Its calls may tell whose wait it ends.
+    pub fn for_watching(&mut self) {
+        self.earn(CALLS_WATCHED.saturating_sub(self.credit));
     }
 
     /// At any stop of a thread that makes large transfers.

@@ -3,6 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::event::Event;
+use super::lifecycle::Facts;
 use super::requests::Taken;
 use super::stop::Stop;
 use super::tracee::{Occasion, Tracee};
@@ -71,10 +72,11 @@ impl Tracer {
         if event == Event::Exec {
             self.note_exec(tid);
         }
-        if event == Event::Fork
+        if (event == Event::Fork || event == Event::Clone && tid != pid)
             && let Ok(child) = ptrace::event_tid(tid)
         {
-            self.forking_threads.insert(child, tid);
+            (self.forking_threads).extend((event == Event::Fork).then_some((child, tid)));
+            job.note_creation(stop.task, child);
         }
         let is_unwanted = is_new && !self.with_children && ptrace::is_leader(tid);
         if is_unwanted || event == Event::Exec && stop.is_foreign() {
@@ -98,7 +100,12 @@ impl Tracer {
         let tracee = self.tracees.entry(tid).or_default();
         let deadline_before = tracee.state.deadline();
         let allowances = (!self.guards_all).then_some(&mut self.allowances);
+        let was_inside_call = tracee.state.is_inside_call();
         let actions = tracee.on_stop(&mut stop, event, occasion, allowances);
+        let entered = match event == Event::Call && !was_inside_call {
+            true => stop.call().filter(|call| call.1).map(|call| call.0),
+            false => None,
+        };
         let (deadline, is_guarded) = (tracee.state.deadline(), tracee.state.guards);
         // The thread may take this CPU as soon as it is released.
         let released_at = clock::now();
@@ -118,6 +125,7 @@ impl Tracer {
             job.pauses.add(released_at.saturating_sub(taken.stopped_at));
             taken.send(job);
         }
+        (entered.into_iter()).for_each(|call| job.note_call(stop.task, call));
         self.deadlines.remove(&(deadline_before.unwrap_or(0), tid));
         self.deadlines
             .extend(deadline.map(|deadline| (deadline, tid)));

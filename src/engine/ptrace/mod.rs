@@ -252,6 +252,10 @@ impl Backend for Tracer {
         }
     }
 
+    fn watch_calls(&mut self, tid: Pid) -> bool {
+        self.tracees.get_mut(&tid).is_some_and(Tracee::watch_calls)
+    }
+
     fn settle(&mut self, job: &mut Job, tid: Pid) {
         self.abandon_recheck(job, tid);
         // Another thread of a program that embeds the sampler may have taken the signal.

@@ -35,6 +35,12 @@ impl Tracee {
         self.at_entry.as_deref().copied()
     }
 
+    /// Returns whether it is not guarded yet.
+    pub fn watch_calls(&mut self) -> bool {
+        self.guard.for_watching();
+        !self.state.guards
+    }
+
     /// Decides how the thread goes on. Without `allowances` every call is guarded.
     pub fn on_stop(
         &mut self,

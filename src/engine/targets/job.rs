@@ -7,10 +7,13 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::name_checks::NameChecks;
 use super::process::{Process, Thread};
 use super::snapshots::{SampleRequest, Snapshots};
-use crate::arch;
+use crate::arch::{self, Call};
 use crate::engine::activity::{Account, Pauses, Schedule};
+use crate::engine::blocked::Wakes;
+use crate::engine::calls::{self, Cut, Subject};
 use crate::engine::channel::Channel;
 use crate::engine::memory::{MapsReader, StackReader};
+use crate::engine::peers::Peers;
 use crate::engine::settings::Settings;
 use crate::model::observation::{Observation, Origin, Prewalker, Snapshot, Stack, Wait};
 use crate::model::record::{Costs, Disturbance, DisturbanceKind, StackEnd, State};
@@ -32,6 +35,8 @@ pub struct Job {
     pub has_command_ended: bool,
     pub costs: Costs,
     pub pauses: Pauses,
+    pub peers: Peers,
+    pub wakes: Wakes,
     processes: FxHashMap<Pid, Process>,
     /// Each thread's process.
     pids: FxHashMap<Pid, Pid>,
@@ -45,6 +50,8 @@ impl Job {
     pub fn new(settings: Settings, channel: Arc<Channel>, prewalker: Box<dyn Prewalker>) -> Self {
         Self {
             schedule: Schedule::new(settings.period_ns),
+            peers: Peers::new(settings.once),
+            wakes: Wakes::default(),
             settings,
             channel,
             command: None,
@@ -159,6 +166,7 @@ impl Job {
         self.end_threads(pid);
         let process = Process::new(pid, name.clone(), origin, self.settings.once);
         self.processes.insert(pid, process);
+        self.peers.add_process(pid);
         self.channel.send(Observation::ProcessStarted {
             pid,
             parent,
@@ -171,6 +179,7 @@ impl Job {
     pub fn end_process(&mut self, pid: Pid) {
         self.end_threads(pid);
         if self.processes.remove(&pid).is_some() {
+            self.peers.remove_process(pid);
             let time_ns = self.elapsed();
             self.channel
                 .send(Observation::ProcessEnded { pid, time_ns });
@@ -223,9 +232,39 @@ impl Job {
             self.snapshot(tid, request.since, Wait::plain(State::Kernel), no_stack);
         }
         if let Some(process) = self.pids.remove(&tid).and_then(|pid| self.process(pid)) {
+            let pid = process.pid;
             process.remove_thread(tid);
             let tick = self.schedule.tick_at(clock::now());
+            self.peers.end_wait(tid);
+            self.wakes.note_exit(Task { pid, tid }, tick);
             self.channel.send(Observation::ThreadEnded { tid, tick });
+        }
+    }
+
+    /// A guarded thread has entered a call, which may end another's wait.
+    pub fn note_call(&mut self, task: Task, call: Call) {
+        let traits = calls::traits(call.number);
+        let fd = |at: usize| call.arguments[at] as i32;
+        match (traits.subject, traits.cut) {
+            (Subject::Futex, _) => {
+                let tick = self.schedule.tick_at(clock::now());
+                self.wakes.note_call(task, call.arguments, tick);
+            }
+            (_, Cut::Splice { from, to, .. }) => {
+                (self.peers).note_use(task, fd(from), None);
+                (self.peers).note_use(task, fd(to), None);
+            }
+            (Subject::Descriptor(at), _) => self.peers.note_use(task, fd(at), None),
+            _ => {}
+        }
+    }
+
+    /// A main thread is taken to be the creator where none is named.
+    pub fn note_creation(&mut self, creator: Task, tid: Pid) {
+        if creator.tid != creator.pid {
+            let creator = creator.tid;
+            self.channel
+                .send(Observation::ThreadCreated { tid, creator });
         }
     }
 

@@ -6,6 +6,7 @@ mod process;
 pub mod refusal;
 mod selection;
 mod snapshots;
+mod titles;
 
 pub(super) use job::Job;
 pub use selection::Selection;

@@ -3,6 +3,7 @@
 use rustc_hash::FxHashMap;
 
 use super::snapshots::Snapshots;
+use super::titles::Title;
 use crate::engine::activity::{Counters, RunClocks, RunDetector, SearchBudgets};
 use crate::engine::blocked::{LastCall, Locks};
 use crate::engine::memory::{Mappings, StackHints};
@@ -20,6 +21,7 @@ pub struct Process {
     pub mappings: Mappings,
     pub counters: Counters,
     pub locks: Locks,
+    pub title: Title,
     /// Its stacks can lead outside the stretch from sp to the top.
     pub needs_walks: bool,
     /// A 32-bit process, which no backend follows.
@@ -49,6 +51,7 @@ impl Process {
             mappings: Mappings::default(),
             counters: Counters::default(),
             locks: Locks::new(has_one_tick),
+            title: Title::default(),
             needs_walks: false,
             is_foreign: false,
         }

@@ -1,0 +1,175 @@
+//! At most three sentences that say where the time went, and why. docs/waits.md states each rule.
+
+mod hangs;
+mod peers;
+mod work;
+
+use std::cell::RefCell;
+use std::ops::Range;
+use std::rc::Rc;
+
+use rustc_hash::FxHashMap;
+use serde::Serialize;
+
+use crate::model::Tick;
+use crate::model::recording::Span;
+use crate::model::words::{duration, shortened};
+use crate::profile::Profile;
+use crate::waits::{Moment, WaitGraph};
+
+const MOST_FINDINGS: usize = 3;
+/// A finding explains at least one part in so many of the elapsed time, and has so many periods.
+const PARTS: u64 = 5;
+const FEWEST_PERIODS: u64 = 10;
+
+/// Its fields are keys of `--stats`.
+#[derive(Clone, Debug, Serialize)]
+pub struct Finding {
+    pub kind: Kind,
+    pub text: String,
+    /// Of the job's elapsed time.
+    pub seconds: f64,
+    pub function: Option<String>,
+}
+
+/// Of two findings about one function, the kind that comes first here is kept.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Kind {
+    Deadlock,
+    Hang,
+    Stage,
+    Lock,
+    Peer,
+    Handoff,
+    TooFewCpus,
+    Serial,
+    Step,
+    Hot,
+    Sleep,
+}
+
+/// One recording, and the part of it that is looked at.
+struct Evidence<'g, 'a> {
+    graph: &'g WaitGraph<'a>,
+    window: Range<Tick>,
+    /// By node.
+    functions: RefCell<FxHashMap<u32, Option<Rc<str>>>>,
+}
+
+/// Only `--from` and `--to` narrow them: a cause may lie in what another filter hides.
+pub fn findings(profile: &Profile) -> Vec<Finding> {
+    let mut all = Vec::new();
+    for graph in &profile.graphs {
+        let window = profile.view.window(graph.recording);
+        let evidence = Evidence {
+            graph,
+            window: window.start..window.end.min(graph.recording.ticks),
+            functions: RefCell::default(),
+        };
+        match evidence.hang() {
+            Some(hang) if hang.kind == Kind::Hang => all.push(hang),
+            deadlock => all.extend(deadlock.into_iter().chain(evidence.peers())),
+        }
+        all.extend(evidence.work());
+    }
+    all.sort_by(|a, b| (a.kind.cmp(&b.kind)).then(b.seconds.total_cmp(&a.seconds)));
+    let mut kept = Vec::<Finding>::new();
+    for finding in all {
+        let is_same = |it: &Finding| it.function.is_some() && it.function == finding.function;
+        if !kept.iter().any(is_same) {
+            kept.push(finding);
+        }
+    }
+    // Work that others wait for comes before work that is as long and merely hot.
+    let weight = |it: &Finding| it.seconds * if it.kind < Kind::Step { 1.0 } else { 0.8 };
+    kept.sort_by(|a, b| weight(b).total_cmp(&weight(a)));
+    kept.truncate(MOST_FINDINGS);
+    kept
+}
+
+/// The ticks that are in any of the ranges.
+pub fn covered(mut ranges: Vec<Range<Tick>>) -> u64 {
+    ranges.sort_unstable_by_key(|range| range.start);
+    let (mut count, mut end) = (0, 0);
+    for range in ranges {
+        count += (range.start.max(end)..range.end).len() as u64;
+        end = end.max(range.end);
+    }
+    count
+}
+
+impl Evidence<'_, '_> {
+    fn elapsed(&self) -> u64 {
+        self.window.len() as u64
+    }
+
+    fn clip(&self, ticks: Range<Tick>) -> Range<Tick> {
+        ticks.start.max(self.window.start)..ticks.end.min(self.window.end)
+    }
+
+    fn is_notable(&self, periods: u64) -> bool {
+        periods >= FEWEST_PERIODS && periods * PARTS >= self.elapsed()
+    }
+
+    fn time(&self, periods: u64) -> String {
+        duration(periods.saturating_mul(self.graph.recording.header.period_ns))
+    }
+
+    /// Such as `1.90 s of 2.00 s`.
+    fn share(&self, periods: u64) -> String {
+        format!("{} of {}", self.time(periods), self.time(self.elapsed()))
+    }
+
+    fn function(&self, span: &Span) -> Option<Rc<str>> {
+        let find = || {
+            self.graph
+                .recording
+                .own_function(span.node)
+                .map(|it| shortened(&it, 100).into())
+        };
+        self.functions
+            .borrow_mut()
+            .entry(span.node)
+            .or_insert_with(find)
+            .clone()
+    }
+
+    /// A process by its command, and a thread with a name of its own by that too.
+    fn who(&self, thread: u32, tick: Tick) -> String {
+        let (family, process) = (&self.graph.family, self.graph.process_id(thread));
+        let (name, label) = (
+            self.graph.thread_name(thread),
+            family.label(process, &mut Moment::at(tick)),
+        );
+        match (
+            name == family.name(process),
+            family.main_thread(process) == Some(thread),
+        ) {
+            (_, true) => format!("`{label}`"),
+            (true, false) => format!("a thread of `{label}`"),
+            (false, false) => format!("thread {name} of `{label}`"),
+        }
+    }
+
+    fn finding(
+        &self,
+        kind: Kind,
+        periods: u64,
+        function: Option<&str>,
+        text: String,
+    ) -> Option<Finding> {
+        let mut letters = text.chars();
+        let capital = letters.next()?.to_ascii_uppercase();
+        self.is_notable(periods).then(|| Finding {
+            kind,
+            text: format!("{capital}{}.", letters.as_str()),
+            seconds: periods as f64 * self.graph.recording.header.period_ns as f64 / 1e9,
+            function: function.map(str::to_owned),
+        })
+    }
+}
+
+fn in_function(function: Option<&str>) -> String {
+    function.map_or(String::new(), |function| format!(" in {function}"))
+}

@@ -1,0 +1,263 @@
+//! Work that others wait for: a stage of a pipeline, a lock's holder, a server, or a producer.
+
+use std::ops::Range;
+use std::rc::Rc;
+
+use indexmap::{IndexMap, IndexSet};
+
+use super::{Evidence, Finding, Kind, covered, in_function};
+use crate::model::Tick;
+use crate::model::recording::Span;
+use crate::model::waits::{FileWait, SocketRole};
+use crate::waits::{FutexUse, Link, Moment, Naming, Peer, Via};
+
+/// Beyond this, the findings rest on the earlier part of the recording.
+const MOST_PIECES: usize = 2_000_000;
+
+/// All the waits for one thing.
+struct Cause<'a> {
+    /// The longest, as an example.
+    wait: Wait<'a>,
+    waiters: IndexSet<u32>,
+    pipe_ends: IndexSet<FileWait>,
+    /// By the function in which the chain ends, or else in which it begins.
+    ticks: IndexMap<(Option<Rc<str>>, bool), Vec<Range<Tick>>>,
+}
+
+#[derive(Clone)]
+struct Wait<'a> {
+    kind: Kind,
+    /// The span and the link that the finding is about.
+    waiter: &'a Span,
+    link: Link<'a>,
+    /// Where the chain ends, if at a thread.
+    cause: Option<&'a Span>,
+    ticks: Range<Tick>,
+}
+
+impl<'a> Evidence<'_, 'a> {
+    pub(super) fn peers(&self) -> Vec<Finding> {
+        let (graph, mut causes) = (self.graph, IndexMap::<_, Cause>::new());
+        let is_of_interest = |span: &&Span| {
+            let activity = graph.recording.activity(span);
+            activity.lock.is_some()
+                || activity
+                    .awaited
+                    .as_ref()
+                    .is_some_and(|it| !it.files.is_empty())
+        };
+        let waits = graph
+            .recording
+            .spans
+            .iter()
+            .filter(is_of_interest)
+            .flat_map(|span| {
+                Moment::split(self.clip(span.ticks()), move |moment| {
+                    (span, self.wait(span, moment))
+                })
+            });
+        for (ticks, (span, wait)) in waits.take(MOST_PIECES) {
+            let Some(wait) = wait.map(|wait| Wait { ticks, ..wait }) else {
+                continue;
+            };
+            let cause = causes
+                .entry((wait.kind, self.subject(&wait)))
+                .or_insert_with(|| Cause {
+                    wait: wait.clone(),
+                    waiters: IndexSet::new(),
+                    pipe_ends: IndexSet::new(),
+                    ticks: IndexMap::new(),
+                });
+            cause.waiters.insert(span.thread);
+            if let Via::File(end) = wait.link.via {
+                cause.pipe_ends.insert(end.file.kind());
+            }
+            let function = (
+                self.function(wait.cause.unwrap_or(span)),
+                wait.cause.is_some(),
+            );
+            cause
+                .ticks
+                .entry(function)
+                .or_default()
+                .push(wait.ticks.clone());
+            if wait.ticks.len() > cause.wait.ticks.len() {
+                cause.wait = wait;
+            }
+        }
+        causes
+            .into_values()
+            .filter_map(|it| self.explain(it))
+            .collect()
+    }
+
+    fn wait(&self, span: &'a Span, moment: &mut Moment) -> Option<Wait<'a>> {
+        let graph = self.graph;
+        let kind = self.kind(span, graph.link(span, moment)?)?;
+        let chain = graph.chain(span, moment);
+        // Whoever waits for an idle thread has nothing to do either.
+        chain
+            .cause
+            .is_none_or(|it| !graph.is_idle(it))
+            .then_some(())?;
+        let is_stage = |(span, link): &&(&Span, Link)| self.kind(span, *link) == Some(Kind::Stage);
+        let &(waiter, link) = match kind {
+            Kind::Stage => chain.links.iter().rfind(is_stage)?,
+            _ => chain.links.first()?,
+        };
+        let is_outside = matches!(chain.links.last()?.1.peer, Peer::Holders | Peer::Process(_));
+        (chain.cause.is_some() || is_outside).then_some(Wait {
+            kind,
+            waiter,
+            link,
+            cause: chain.cause,
+            ticks: 0..0,
+        })
+    }
+
+    /// `None` for a wait that is no news: a parent's for its child, or a server's for a request.
+    fn kind(&self, span: &Span, link: Link) -> Option<Kind> {
+        let (graph, own) = (self.graph, self.graph.process_id(span.thread));
+        let is_root =
+            || graph.family.life_id(own) == 1 && graph.family.main_thread(own) == Some(span.thread);
+        let is_for_child = graph
+            .peer_process(link.peer)
+            .is_some_and(|it| graph.family.is_child(it, own));
+        match link.via {
+            Via::Mutex => Some(Kind::Lock),
+            Via::File(end) => match (end.file.kind(), end.role()) {
+                (FileWait::Lock, _) => Some(Kind::Lock),
+                (FileWait::SocketRead, SocketRole::Accepted) => None,
+                (FileWait::SocketRead | FileWait::SocketWrite, _) => Some(Kind::Peer),
+                (FileWait::PipeRead, _) if is_for_child => None,
+                _ if link.peer == Peer::Holders && end.holders.iter().any(|it| it.process != 0) => {
+                    None
+                }
+                _ => Some(Kind::Stage),
+            },
+            Via::Wake => match graph.futex_use(span) {
+                FutexUse::PthreadMutex | FutexUse::OtherLock => Some(Kind::Lock),
+                _ => is_root().then_some(Kind::Handoff),
+            },
+            Via::Child => None,
+        }
+    }
+
+    /// What the waits of one finding have in common.
+    fn subject(&self, wait: &Wait) -> (String, Option<Peer>) {
+        let process = self.graph.peer_process(wait.link.peer).map(Peer::Process);
+        match (wait.kind, wait.link.via) {
+            (Kind::Stage, Via::File(end)) if process.is_none() => {
+                (end.file.id.inode.to_string(), None)
+            }
+            (Kind::Stage, _) => (String::new(), process),
+            (_, Via::File(end)) => (
+                end.name.clone(),
+                process.filter(|_| end.role() == SocketRole::None && end.file.is_socket()),
+            ),
+            _ => {
+                let own = Peer::Process(self.graph.process_id(wait.waiter.thread));
+                (
+                    self.graph.futex_name(wait.waiter).unwrap_or_default(),
+                    Some(own),
+                )
+            }
+        }
+    }
+
+    fn explain(&self, cause: Cause) -> Option<Finding> {
+        let Wait {
+            kind,
+            waiter,
+            link,
+            ticks,
+            ..
+        } = cause.wait;
+        let periods = covered(cause.ticks.values().flatten().cloned().collect());
+        self.is_notable(periods).then_some(())?;
+        let functions = cause
+            .ticks
+            .into_iter()
+            .map(|(function, ticks)| (covered(ticks), function));
+        let (spent, (function, is_peers)) = functions.max()?;
+        let function = function.as_deref();
+        let (place, share) = (in_function(function), self.share(periods));
+        let (waits, caller) = match cause.waiters.len() {
+            1 => (
+                format!("{} waits", self.who(cause.waiters[0], ticks.start)),
+                self.function(waiter),
+            ),
+            count => (
+                format!("{count} threads wait"),
+                self.function(waiter).filter(|_| kind != Kind::Stage),
+            ),
+        };
+        let waits = format!("{waits} {share}{}", in_function(caller.as_deref()));
+        let peer = match link.peer {
+            Peer::Thread(thread) => self.who(thread, ticks.start),
+            Peer::Process(process) => format!(
+                "`{}`",
+                self.graph
+                    .family
+                    .label(process, &mut Moment::at(ticks.start))
+            ),
+            Peer::Holders => {
+                self.graph
+                    .peer_name(waiter, link, Naming::Command, &mut Moment::at(ticks.start))
+            }
+        };
+        let doubt = if link.is_certain { "" } else { "probably " };
+        let is_direct = matches!((link.peer, cause.wait.cause), (Peer::Thread(peer), Some(end)) if peer == end.thread);
+        let spends = match (is_peers, is_direct) {
+            (false, _) => self.advice(link),
+            (true, true) => format!(", which spends {}{place}", self.time(spent)),
+            (true, false) => format!(
+                "; {} of that goes to the wait's last cause,{place}",
+                self.time(spent)
+            ),
+        };
+        let text = match (kind, link.via) {
+            (Kind::Stage, _) if cause.pipe_ends.len() > 1 && is_direct && is_peers => format!(
+                "both ends of the pipeline wait for {peer}, which spends {}{place}",
+                self.share(spent)
+            ),
+            (Kind::Lock, via) => {
+                let lock = match (via, self.graph.futex_name(waiter)) {
+                    (Via::File(end), _) => format!("the lock on {}", end.name),
+                    (_, Some(name)) if !name.starts_with("0x") => format!("the lock {name}"),
+                    _ => "a lock".to_owned(),
+                };
+                match is_peers {
+                    true => format!(
+                        "{waits} for {lock}, whose holder {doubt}spends {}{place}",
+                        self.time(spent)
+                    ),
+                    false => format!("{waits} for {lock}, held by {peer}{spends}"),
+                }
+            }
+            (Kind::Peer, Via::File(end)) if peer.is_empty() => format!("{waits} for {}", end.name),
+            (Kind::Peer, Via::File(end)) if end.role() == SocketRole::Client => {
+                format!("{waits} for {}, {doubt}served by {peer}{spends}", end.name)
+            }
+            (Kind::Handoff, _) if spent * 5 < periods * 2 => return None,
+            _ => format!("{waits} {doubt}for {peer}{spends}"),
+        };
+        self.finding(kind, periods, function, text)
+    }
+
+    /// How to see what a peer does that is not a target.
+    pub(super) fn advice(&self, link: Link) -> String {
+        let Via::File(end) = link.via else {
+            return String::new();
+        };
+        let outside = end.holders.iter().filter(|holder| holder.process == 0);
+        let pids = Vec::from_iter(outside.take(3).map(|holder| holder.pid));
+        match pids.is_empty() {
+            true => String::new(),
+            false => format!(
+                ", which {} would include",
+                self.graph.command_to_include("attach", &pids)
+            ),
+        }
+    }
+}

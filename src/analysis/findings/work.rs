@@ -1,0 +1,221 @@
+//! What the critical path is made of: waiting for a CPU, one step of a build, or one function.
+
+use indexmap::IndexMap;
+
+use super::{Evidence, Finding, Kind, in_function};
+use crate::model::Tick;
+use crate::model::recording::Span;
+use crate::model::words::counted;
+use crate::waits::Step;
+
+impl Evidence<'_, '_> {
+    pub(super) fn work(&self) -> Vec<Finding> {
+        let path = self.path();
+        let findings = [self.too_few_cpus(&path), self.longest_step(&path)];
+        (findings.into_iter().flatten().chain(self.functions(&path))).collect()
+    }
+
+    /// The critical path. A server's main thread has none to speak of, so its busiest thread stands in.
+    fn path(&self) -> Vec<Step> {
+        let graph = self.graph;
+        let clipped = |step: Step| Step {
+            ticks: self.clip(step.ticks),
+            ..step
+        };
+        let mut path = Vec::from_iter(graph.critical_path().into_iter().map(clipped));
+        let idle = path
+            .iter()
+            .filter(|step| graph.is_idle(graph.span(step.place)));
+        if periods(idle) * 2 > self.elapsed() {
+            let mut running = vec![0; graph.recording.threads.len()];
+            for span in graph
+                .recording
+                .spans
+                .iter()
+                .filter(|it| self.is_running(it))
+            {
+                running[span.thread as usize] += self.clip(span.ticks()).len();
+            }
+            let busiest = (0..running.len()).max_by_key(|&thread| running[thread]);
+            let places = graph.spans_of(busiest.unwrap_or(0) as u32).iter();
+            let whole = |&place: &u32| Step {
+                place,
+                ticks: graph.span(place).ticks(),
+            };
+            path = places.map(whole).map(clipped).collect();
+        }
+        path.retain(|step| !step.ticks.is_empty());
+        path
+    }
+
+    fn is_running(&self, span: &Span) -> bool {
+        self.graph.recording.activity(span).state().is_running()
+    }
+
+    fn queued(&self, step: &Step) -> u64 {
+        let end = self.graph.queued_ticks(step.place).end;
+        (step.ticks.start..step.ticks.end.min(end)).len() as u64
+    }
+
+    fn too_few_cpus(&self, path: &[Step]) -> Option<Finding> {
+        let queued = path.iter().map(|step| self.queued(step)).sum();
+        self.is_notable(queued).then_some(())?;
+        let (recording, limit) = (self.graph.recording, &self.graph.recording.cpu_limit);
+        let running = recording.spans.iter().filter(|span| self.is_running(span));
+        let threads = running.map(|it| self.clip(it.ticks()).len()).sum::<usize>() as f64
+            / self.elapsed() as f64;
+        let cpus = counted(limit.cpus.into(), "CPU");
+        let cause = match limit.quota {
+            1.. => format!(
+                ": the quota of {} is {} CPUs",
+                limit.cgroup,
+                limit.quota as f64 / 1000.0
+            ),
+            0 if limit.cpus == 0 => String::new(),
+            0 if threads > f64::from(limit.cpus) => {
+                format!(": on average {threads:.1} threads want its {cpus}")
+            }
+            0 => format!(": other work competes for its {cpus}"),
+        };
+        let text = format!("the job waits {} for a CPU{cause}", self.share(queued));
+        self.finding(Kind::TooFewCpus, queued, None, text)
+    }
+
+    /// Of a job of several processes, the one that holds it up longest.
+    fn longest_step(&self, path: &[Step]) -> Option<Finding> {
+        let graph = self.graph;
+        (graph.family.lives.len() > 3).then_some(())?;
+        let mut by_process = IndexMap::<u32, Vec<&Step>>::new();
+        for step in path
+            .iter()
+            .filter(|step| !graph.is_idle(graph.span(step.place)))
+        {
+            let process = graph.process_id(graph.span(step.place).thread);
+            by_process.entry(process).or_default().push(step);
+        }
+        (by_process.len() > 1).then_some(())?;
+        let (process, steps) = by_process
+            .into_iter()
+            .max_by_key(|it| periods(it.1.iter().copied()))?;
+        let total = periods(steps.iter().copied());
+        self.is_notable(total).then_some(())?;
+        let mut moment = crate::waits::Moment::at(steps[0].ticks.start);
+        let command = graph.family.label(process, &mut moment);
+        let (alone, is_parallel) = self.time_alone(&steps);
+        let function = self.dominant_function(&steps);
+        let place = function
+            .as_deref()
+            .map_or(String::new(), |it| format!(", mostly in {it}"));
+        let (kind, periods, text) = match is_parallel && self.is_notable(alone) {
+            true => (
+                Kind::Serial,
+                alone,
+                format!(
+                    "for {} only `{command}` is at work{place}",
+                    self.share(alone)
+                ),
+            ),
+            false => (
+                Kind::Step,
+                total,
+                format!(
+                    "`{command}` holds up the job for {}{place}",
+                    self.share(total)
+                ),
+            ),
+        };
+        self.finding(kind, periods, function.as_deref(), text)
+    }
+
+    fn dominant_function(&self, steps: &[&Step]) -> Option<String> {
+        let mut times = IndexMap::<_, u64>::new();
+        for step in steps {
+            *times
+                .entry(self.function(self.graph.span(step.place)))
+                .or_default() += step.ticks.len() as u64;
+        }
+        let total = periods(steps.iter().copied());
+        Some(
+            times
+                .into_iter()
+                .find(|(_, time)| time * 2 > total)?
+                .0?
+                .to_string(),
+        )
+    }
+
+    /// For how much of these steps no other thread is at work, and whether the job is parallel at
+    /// other times.
+    fn time_alone(&self, steps: &[&Step]) -> (u64, bool) {
+        let working = self.graph.recording.spans.iter().filter(|span| {
+            let state = self.graph.recording.activity(span).state();
+            state.is_running()
+                || self.graph.recording.threads[span.thread as usize].ran
+                    && !self.graph.is_idle(span)
+        });
+        // At each time, the change in the threads at work and in the steps under way.
+        let mut changes = Vec::<(Tick, i32, i32)>::new();
+        for ticks in working
+            .map(|span| self.clip(span.ticks()))
+            .filter(|it| !it.is_empty())
+        {
+            changes.extend([(ticks.start, 1, 0), (ticks.end, -1, 0)]);
+        }
+        changes.extend(
+            steps
+                .iter()
+                .flat_map(|it| [(it.ticks.start, 0, 1), (it.ticks.end, 0, -1)]),
+        );
+        changes.sort_unstable();
+        let (mut alone, mut parallel, mut threads, mut in_step) = (0, 0, 0, 0);
+        for pair in changes.windows(2) {
+            (threads, in_step) = (threads + pair[0].1, in_step + pair[0].2);
+            let length = u64::from(pair[1].0 - pair[0].0);
+            alone += if threads == 1 && in_step > 0 {
+                length
+            } else {
+                0
+            };
+            parallel += if threads > 1 { length } else { 0 };
+        }
+        (alone, self.is_notable(parallel))
+    }
+
+    /// One function that runs, or that sleeps or waits for a disk.
+    fn functions(&self, path: &[Step]) -> Vec<Finding> {
+        let graph = self.graph;
+        let mut times = IndexMap::<_, (u64, &Step)>::new();
+        for step in path
+            .iter()
+            .filter(|step| !graph.is_idle(graph.span(step.place)))
+        {
+            let span = graph.span(step.place);
+            let key = (self.function(span), self.is_running(span));
+            times.entry(key).or_insert((0, step)).0 += step.ticks.len() as u64 - self.queued(step);
+        }
+        let finding = |((function, is_running), (periods, step)): (
+            (Option<std::rc::Rc<str>>, bool),
+            (u64, &Step),
+        )| {
+            let (span, function) = (
+                graph.span(step.place),
+                function.filter(|_| self.is_notable(periods))?,
+            );
+            let (who, share) = (self.who(span.thread, step.ticks.start), self.share(periods));
+            let place = in_function(Some(&function));
+            let (kind, text) = match is_running {
+                true => (Kind::Hot, format!("{who} runs for {share}{place}")),
+                false => (
+                    Kind::Sleep,
+                    format!("{who} waits {share}{place}, on {}", graph.describe(span)),
+                ),
+            };
+            self.finding(kind, periods, Some(&function), text)
+        };
+        times.into_iter().filter_map(finding).collect()
+    }
+}
+
+fn periods<'s>(steps: impl Iterator<Item = &'s Step>) -> u64 {
+    steps.map(|step| step.ticks.len() as u64).sum()
+}

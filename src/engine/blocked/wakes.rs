@@ -1,0 +1,322 @@
+//! Finds the thread that ends a wait on a futex which records no owner.
+//!
+//! The waker's call is seen if that thread is guarded. Otherwise there is this much: a private futex
+//! that didn't time out was woken by a thread of its process, which must have run at that time. If
+//! only one did, it was that one.
+
+use std::collections::VecDeque;
+
+use indexmap::IndexSet;
+use rustc_hash::FxHashMap;
+
+use crate::model::observation::Woken;
+use crate::model::{Pid, Tick};
+use crate::sys::clock::{self, SECOND};
+use crate::sys::memory::Remote;
+use crate::sys::proc::{KernelEntry, Task};
+
+/// What a lock's word holds while it has waiters, in Rust, glibc and others.
+const CONTENDED: u32 = 2;
+/// A woken thread may wait so many ticks for a CPU before it is seen to have run.
+const SIGHTING_TICKS: Tick = 5;
+/// The threads that might wake a word are watched so often, unless one is seen to three times.
+const MOST_WATCHES: u8 = 8;
+const MOST_WATCHED: usize = 8;
+const MOST_WORDS: usize = 1 << 14;
+
+/// A futex. A shared one has no process, and is taken to have one address in all of them.
+type Word = (Option<Pid>, u64);
+
+#[derive(Default)]
+pub struct Wakes {
+    waits: FxHashMap<Pid, FutexWait>,
+    sightings: FxHashMap<Word, (Pid, Tick)>,
+    /// Each is explained a tick later, when all who ran at its time are known.
+    ended: Vec<EndedWait>,
+    runs: VecDeque<Run>,
+    histories: FxHashMap<Word, History>,
+    /// Threads whose calls would tell who wakes a word.
+    pub suspects: IndexSet<Pid>,
+}
+
+#[derive(Clone, Copy)]
+struct FutexWait {
+    task: Task,
+    word: Word,
+    since: Tick,
+    /// The earliest time at which it can time out.
+    deadline: u64,
+    is_for_lock: bool,
+    /// The thread's count of turns on a CPU, which stays while the wait lasts.
+    switches: u64,
+}
+
+struct EndedWait {
+    wait: FutexWait,
+    tick: Tick,
+    seen_waker: Option<Pid>,
+    /// Of a lock: the last waiter to have taken it.
+    taker: Option<Pid>,
+}
+
+struct Run {
+    task: Task,
+    tick: Tick,
+    has_exited: bool,
+}
+
+#[derive(Default)]
+struct History {
+    watches: u8,
+    taker: Option<Pid>,
+}
+
+fn word_of(pid: Pid, address: u64, operation: u64) -> Word {
+    let is_private = operation as i32 & libc::FUTEX_PRIVATE_FLAG != 0;
+    (is_private.then_some(pid), address)
+}
+
+impl Wakes {
+    /// A guarded thread is entering `futex`.
+    pub fn note_call(&mut self, task: Task, [address, operation, ..]: [u64; 6], tick: Tick) {
+        use libc::*;
+        let wakes = matches!(
+            operation as i32 & 0x7f,
+            FUTEX_WAKE | FUTEX_WAKE_BITSET | FUTEX_WAKE_OP | FUTEX_REQUEUE | FUTEX_CMP_REQUEUE
+        );
+        if wakes && self.sightings.len() < MOST_WORDS {
+            let word = word_of(task.pid, address, operation);
+            let first = self.sightings.entry(word).or_insert((task.tid, tick));
+            if first.1 != tick {
+                *first = (task.tid, tick);
+            }
+        }
+    }
+
+    /// A thread has run, and is now blocked at `entry` or still running. `began_after` is the last
+    /// time at which it was seen elsewhere.
+    pub fn note_look(
+        &mut self,
+        task: Task,
+        blocked: Option<(&KernelEntry, Remote)>,
+        switches: u64,
+        (tick, began_after): (Tick, u64),
+    ) {
+        let wait = blocked.and_then(|(entry, remote)| {
+            let (libc::SYS_futex, [address, operation, expected, timeout, ..]) = entry.call? else {
+                return None;
+            };
+            Some(FutexWait {
+                task,
+                word: word_of(task.pid, address, operation),
+                since: tick,
+                deadline: deadline(operation as i32, timeout, remote, began_after),
+                is_for_lock: expected as u32 == CONTENDED,
+                switches,
+            })
+        });
+        let before = self.waits.get(&task.tid).copied();
+        if before
+            .zip(wait)
+            .is_some_and(|(old, new)| old.switches == new.switches)
+        {
+            return;
+        }
+        let is_woken = before.is_some_and(|before| self.end(before, tick, wait.map(|it| it.word)));
+        match wait {
+            Some(wait) => self.waits.insert(task.tid, wait),
+            None => self.waits.remove(&task.tid),
+        };
+        // One that was woken itself is at most a link in the chain. One that is new came too late.
+        if !is_woken && began_after != 0 {
+            let has_exited = false;
+            self.runs.push_back(Run {
+                task,
+                tick,
+                has_exited,
+            });
+        }
+    }
+
+    /// A stop of ours has given a waiting thread a turn.
+    pub fn note_stop(&mut self, tid: Pid, switches: u64) {
+        (self.waits.get_mut(&tid).into_iter()).for_each(|wait| wait.switches = switches);
+    }
+
+    pub fn note_exit(&mut self, task: Task, tick: Tick) {
+        match self.waits.remove(&task.tid) {
+            None => {
+                let has_exited = true;
+                self.runs.push_back(Run {
+                    task,
+                    tick,
+                    has_exited,
+                });
+            }
+            Some(wait) if task.tid == task.pid => drop(self.end(wait, tick, None)),
+            // The end of its process may be what ended it.
+            Some(wait) => drop(self.end(
+                FutexWait {
+                    deadline: 0,
+                    ..wait
+                },
+                tick,
+                None,
+            )),
+        }
+    }
+
+    /// Returns whether somebody woke the thread.
+    fn end(&mut self, wait: FutexWait, tick: Tick, next_word: Option<Word>) -> bool {
+        let sighting = self.sightings.get(&wait.word);
+        let is_early = clock::now() < wait.deadline;
+        // An older call may have woken another, while this wait timed out.
+        let earliest = if is_early { 0 } else { tick.saturating_sub(1) }.max(wait.since + 1);
+        let sighting = sighting.filter(|(tid, seen)| *tid != wait.task.tid && *seen >= earliest);
+        let seen_waker = sighting.map(|it| it.0);
+        let mut taker = None;
+        if wait.is_for_lock {
+            let history = self.histories.entry(wait.word).or_default();
+            taker = history.taker.filter(|&tid| tid != wait.task.tid);
+            if next_word != Some(wait.word) {
+                history.taker = Some(wait.task.tid);
+            }
+        }
+        let is_woken = seen_waker.is_some() || is_early;
+        self.ended.extend(is_woken.then_some(EndedWait {
+            wait,
+            tick,
+            seen_waker,
+            taker,
+        }));
+        is_woken
+    }
+
+    /// Explains the waits that ended before this tick.
+    pub fn settle(&mut self, tick: Tick) -> Vec<Woken> {
+        let ended = Vec::from_iter(self.ended.extract_if(.., |ended| ended.tick < tick));
+        let mut runs = FxHashMap::<Pid, Vec<&Run>>::default();
+        for run in self.runs.iter().filter(|_| !ended.is_empty()) {
+            runs.entry(run.task.pid).or_default().push(run);
+        }
+        let woken = Vec::from_iter(ended.into_iter().map(|ended| {
+            let FutexWait {
+                task, word, since, ..
+            } = ended.wait;
+            let runs = runs.get(&task.pid).into_iter().flatten().copied();
+            let others = runs.filter(|run| run.task.tid != task.tid);
+            let others = others.filter(|run| run.tick.abs_diff(ended.tick) <= 1);
+            let others = Vec::from_iter(others.take(4 * MOST_WATCHED));
+            // The two words of a condition variable are neighbours.
+            let history = self.histories.entry((word.0, word.1 & !7)).or_default();
+            if ended.seen_waker.is_some() {
+                history.watches = history.watches.saturating_add(MOST_WATCHES / 3 + 1);
+            } else if history.watches < MOST_WATCHES {
+                history.watches += 1;
+                let tids = others.iter().map(|run| run.task.tid).chain(ended.taker);
+                self.suspects
+                    .extend(IndexSet::<Pid>::from_iter(tids).iter().take(MOST_WATCHED));
+            }
+            let inferred = || ended.taker.or(word.0.and(only_waker(&others)));
+            Woken {
+                waiter: task.tid,
+                ticks: since..ended.tick,
+                waker: ended.seen_waker.or_else(inferred),
+                is_seen: ended.seen_waker.is_some(),
+            }
+        }));
+        while (self
+            .runs
+            .pop_front_if(|run| run.tick.saturating_add(1) < tick))
+        .is_some()
+        {}
+        (self.sightings).retain(|_, (_, seen)| seen.saturating_add(SIGHTING_TICKS) > tick);
+        if self.histories.len() > MOST_WORDS {
+            self.histories.clear();
+        }
+        woken
+    }
+}
+
+/// The one thread that ran, or else the one that ended: a last act is often to hand over a result.
+fn only_waker(runs: &[&Run]) -> Option<Pid> {
+    let only = |is_wanted: fn(&Run) -> bool| {
+        let mut tids = runs
+            .iter()
+            .filter(|run| is_wanted(run))
+            .map(|run| run.task.tid);
+        tids.next().filter(|first| tids.all(|tid| tid == *first))
+    };
+    let are_all_known = runs.len() < 4 * MOST_WATCHED;
+    (only(|_| true).or_else(|| only(|run| run.has_exited))).filter(|_| are_all_known)
+}
+
+fn deadline(operation: i32, timeout: u64, remote: Remote, began_after: u64) -> u64 {
+    if timeout == 0 {
+        return u64::MAX;
+    }
+    let [seconds, ns] = remote.words(timeout).unwrap_or_default();
+    let time = seconds.saturating_mul(SECOND).saturating_add(ns);
+    match (operation & 0x7f, operation & libc::FUTEX_CLOCK_REALTIME) {
+        (libc::FUTEX_WAIT, _) => began_after.saturating_add(time),
+        (_, 0) => time,
+        _ => (time.saturating_add(clock::now())).saturating_sub(clock::unix_now()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PRIVATE: u64 = libc::FUTEX_PRIVATE_FLAG as u64;
+
+    /// Each step is a tick. `1w` has thread 1 wait, `1l` on a lock, `1t` with a timeout that has
+    /// passed; `1r` has it run, `1k` wake the word, and `1x` exit.
+    fn wakers(steps: &str) -> Vec<(Pid, Option<Pid>, bool)> {
+        let (mut wakes, mut woken, no_time) = (Wakes::default(), Vec::new(), [0u64; 2]);
+        for (step, tick) in steps.split('|').zip(0..) {
+            for action in step.split_whitespace().map(str::as_bytes) {
+                let task = Task {
+                    pid: 1,
+                    tid: Pid::from(action[0] - b'0'),
+                };
+                let entry = |expected, timeout| KernelEntry {
+                    call: Some((libc::SYS_futex, [64, PRIVATE, expected, timeout, 0, 0])),
+                    sp: 0,
+                    pc: 0,
+                };
+                let entry = match action[1] {
+                    b'w' => Some(entry(0, 0)),
+                    b'l' => Some(entry(2, 0)),
+                    b't' => Some(entry(0, no_time.as_ptr() as u64)),
+                    _ => None,
+                };
+                let blocked = entry.as_ref().map(|it| (it, Remote::of(Task::own().pid)));
+                match action[1] {
+                    b'k' => wakes.note_call(task, [64, PRIVATE | 1, 0, 0, 0, 0], tick),
+                    b'x' => wakes.note_exit(task, tick),
+                    _ => wakes.note_look(task, blocked, tick.into(), (tick, 1)),
+                }
+            }
+            woken.extend(wakes.settle(tick));
+        }
+        woken.extend(wakes.settle(Tick::MAX));
+        Vec::from_iter(woken.iter().map(|it| (it.waiter, it.waker, it.is_seen)))
+    }
+
+    #[test]
+    #[rustfmt::skip]
+    fn a_waker_is_seen_or_inferred_and_never_guessed() {
+        for (what, steps, expected) in [
+            ("a call that is seen",        "1w|||2r 3r 2k 1w",           vec![(1, Some(2), true)]),
+            ("the only one that ran",      "1w|||2r 1r",                 vec![(1, Some(2), false)]),
+            ("a bystander",                "1w|||2r 3r 1r",              vec![(1, None, false)]),
+            ("one that ran a tick before", "1w||2r|3r 1r",               vec![(1, None, false)]),
+            ("one that ended",             "1w|||2x 3r 1r",              vec![(1, Some(2), false)]),
+            ("a timeout",                  "1t|||2r 1t",                 vec![]),
+            ("the last to take a lock",    "1l 2l|||3r 4r 1r|||4r 1r 2r", vec![(1, None, false), (2, Some(1), false)]),
+        ] {
+            assert_eq!(wakers(steps), expected, "{what}");
+        }
+    }
+}

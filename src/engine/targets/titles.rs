@@ -1,0 +1,33 @@
+//! A process's command line, which it may overwrite with a title.
+
+use crate::model::command::{self, MOST_BYTES};
+use crate::sys::clock::{MILLISECOND, SECOND};
+use crate::sys::proc::Task;
+
+#[derive(Default)]
+pub struct Title {
+    hash: u32,
+    next_at: u64,
+    gap: u64,
+    changes: u32,
+}
+
+impl Title {
+    /// For a process that has run. One that has changed its title twice is read every time.
+    pub fn is_due(&self, now: u64) -> bool {
+        now >= self.next_at || self.changes > 2
+    }
+
+    /// The words, if they are news.
+    pub fn read(&mut self, task: Task, now: u64) -> Option<Vec<String>> {
+        self.gap = (self.gap * 2).clamp(20 * MILLISECOND, SECOND / 2);
+        self.next_at = now + self.gap;
+        let bytes = task.command_line(MOST_BYTES).ok()?;
+        let length = bytes.iter().rposition(|byte| !matches!(byte, 0 | b' '))? + 1;
+        let hash = crc32fast::hash(&bytes);
+        (std::mem::replace(&mut self.hash, hash) != hash).then(|| {
+            (self.changes, self.gap, self.next_at) = (self.changes.saturating_add(1), 0, now);
+            command::masked(bytes[..length].split(|&byte| byte == 0))
+        })
+    }
+}

@@ -1,0 +1,84 @@
+//! Tells the functions that a program's author would recognise from those of its language's runtime.
+
+use super::record::Module;
+
+const LIBRARIES: [&str; 6] = [
+    "[vdso]",
+    "libstdc++",
+    "libc++",
+    "libgcc_s",
+    "libstd-",
+    "libgomp",
+];
+/// Of Rust, C++ and Go, whose standard libraries are compiled into the program.
+const NAMESPACES: [&str; 23] = [
+    "std::",
+    "core::",
+    "alloc::",
+    "__rust",
+    "tokio::",
+    "mio::",
+    "parking_lot",
+    "lock_api::",
+    "crossbeam",
+    "rayon_core::",
+    "futures_",
+    "__gnu_cxx::",
+    "__gthread",
+    "runtime.",
+    "runtime/",
+    "syscall.",
+    "internal/",
+    "sync.",
+    "os.",
+    "net.",
+    "time.",
+    "bufio.",
+    "io.",
+];
+/// Functions that every stack of their kind begins with.
+const ENTRY_POINTS: [&str; 16] = [
+    "_start",
+    "__libc_start_",
+    "libc_start_main",
+    "start_thread",
+    "clone",
+    "__clone",
+    "thread_start",
+    "execute_native_thread_routine",
+    "std::rt::",
+    "std::panic",
+    "std::thread::",
+    "std::sys::",
+    "core::ops::function::",
+    "__rust_try",
+    "runtime.goexit",
+    "runtime.main",
+];
+
+/// `module` is `None` if it is unknown, as in folded stacks.
+pub fn is_own(function: &str, module: Option<&Module>) -> bool {
+    let is_library = |module: &Module| {
+        let name = module.file_name();
+        module.is_c_library() || LIBRARIES.iter().any(|start| name.starts_with(start))
+    };
+    let function = function.trim_start_matches(['<', '&']);
+    !module.is_some_and(is_library)
+        && function != "_start"
+        && !NAMESPACES.iter().any(|start| function.starts_with(start))
+}
+
+/// For a function that only calls others.
+pub fn is_entry_point(function: &str, module: Option<&Module>) -> bool {
+    let function = function.trim_start_matches(['<', '&']);
+    let is_nameless_start = module.is_some_and(|it| it.is_c_library() && function.contains("+0x"));
+    let is_listed = |start: &&str| match function.strip_prefix(start) {
+        Some(rest) if start.ends_with([':', '_']) || start.contains("start_main") => {
+            !rest.contains("sleep")
+        }
+        rest => matches!(rest, Some("" | "3" | "2" | ".abi0")),
+    };
+    is_nameless_start
+        || ENTRY_POINTS.iter().any(is_listed)
+        || function.contains("FnOnce") && !is_own(function, module)
+}

@@ -1,0 +1,89 @@
+//! A wait for a child leads to the child whose end ended it.
+
+use super::{Link, Moment, Peer, Via, WaitGraph};
+use crate::model::Tick;
+use crate::model::recording::Span;
+use crate::model::waits::{Awaited, CHILD_NOTICE, ChildWait};
+
+/// Of the children that end later, so many are looked at.
+const MOST_CHILDREN: usize = 256;
+
+impl<'a> WaitGraph<'a> {
+    pub(super) fn child_link(
+        &self,
+        span: &Span,
+        awaited: &Awaited,
+        moment: &mut Moment,
+    ) -> Option<Link<'a>> {
+        let (kind, end) = (awaited.children(), span.ticks().end);
+        let living = self.awaited_children(span, awaited, moment);
+        let end_of = |&life: &u32| self.family.lives[life as usize].ticks.end;
+        let earliest = match kind {
+            ChildWait::Reaps => 0,
+            _ => end.saturating_sub(CHILD_NOTICE),
+        };
+        let first_end = (living.iter().map(end_of)).find(|it| (earliest..=end).contains(it));
+        let (life, is_certain) = match (first_end, kind, &living[..]) {
+            (Some(first), ..) => {
+                let life = living.iter().rfind(|life| end_of(life) == first)?;
+                (life, kind != ChildWait::Polls)
+            }
+            (None, ChildWait::Reaps, [only]) => (only, true),
+            (None, ChildWait::Reaps, [first, ..]) if end_of(first) < Tick::MAX => (first, false),
+            // A shell starts the last command of a pipeline last.
+            (None, ChildWait::Reaps, [.., youngest]) => (youngest, false),
+            (None, ChildWait::AwaitsSignal, [only])
+                if self.is_last(span) && !awaited.is_serving =>
+            {
+                (only, false)
+            }
+            _ => return None,
+        };
+        Some(Link {
+            via: Via::Child,
+            peer: self.leader(self.family.program(*life, moment)?, moment),
+            is_certain,
+        })
+    }
+
+    /// The lives whose end could end the wait, in the order of their ends.
+    pub(super) fn awaited_children(
+        &self,
+        span: &Span,
+        awaited: &Awaited,
+        moment: &mut Moment,
+    ) -> Vec<u32> {
+        if awaited.children() == ChildWait::Nothing {
+            return Vec::new();
+        }
+        let (family, process) = (&self.family, self.process_id(span.thread));
+        let ticks = |life: &u32| family.lives[*life as usize].ticks.clone();
+        let is_own =
+            |life: &u32| family.is_child(family.lives[*life as usize].programs[0], process);
+        // Where the waiter has another pid namespace, its number names nobody here.
+        let mut named = family.lives_with_pid(awaited.child).iter().copied();
+        if let Some(life) =
+            named.rfind(|life| is_own(life) && moment.has_reached(ticks(life).start))
+        {
+            return Vec::from_iter((!moment.has_reached(ticks(&life).end)).then_some(life));
+        }
+        let children = &family.life(process).children;
+        let ended = moment.count_reached(children, |life| ticks(life).end);
+        let later = children[ended..].iter().copied().take(MOST_CHILDREN);
+        later
+            .filter(|life| moment.has_reached(ticks(life).start))
+            .collect()
+    }
+
+    /// The thread whose end will be the process's.
+    pub(super) fn leader(&self, process: u32, moment: &mut Moment) -> Peer {
+        let main = self.family.main_thread(process);
+        let main = main.filter(|&main| moment.is_within(self.family.thread_ticks(main)));
+        let mut only = || {
+            self.family
+                .living_threads(process, moment)
+                .filter(|it| it.len() == 1)
+        };
+        (main.or_else(|| only()?.pop())).map_or(Peer::Process(process), Peer::Thread)
+    }
+}
