@@ -4,18 +4,24 @@
 //! while the thread computes, and costs two stops for each call. So it is paid for in calls: it
 //! goes on at any stop, and is lifted at the first call that nothing pays for.
 
-use crate::sys::clock::{MICROSECOND, SECOND};
+use crate::sys::clock::{MICROSECOND, MILLISECOND, SECOND};
 
-/// About what a thread loses for each guarded call.
+/// About what a thread loses for each guarded call. Where idle CPUs wake slowly, as on a busy
+/// virtual machine, it is ten times as much, and a call is charged as several.
 const CALL_COST: u64 = 40 * MICROSECOND;
+/// A call that takes longer has slept, which says nothing of what its stops cost.
+const LONGEST_STOP: u64 = MILLISECOND;
 /// A thread that makes no more calls than this in a period stays guarded.
 const CALLS_PER_SAMPLE: u32 = 3;
 const CALLS_WATCHED: u32 = 16;
+const MOST_DEBT: u32 = 30;
 const MOST_CREDIT: u32 = 256;
 /// A thread whose next call comes this soon after a sample would use up any credit at once.
 const BUSY_CALLER: u64 = 150 * MICROSECOND;
 /// Enough for an interpreter to start.
 const CALLS_AFTER_BIRTH: u32 = 500;
+/// A new thread's guard is lifted once calls that come one by one have cost it this much.
+const MOST_LOST_AFTER_BIRTH: u64 = 20 * MILLISECOND;
 /// Keeps a storm of short threads from being guarded one and all.
 const BIRTH_FEE: u64 = 20;
 
@@ -39,7 +45,13 @@ struct Bucket {
 pub struct Guard {
     is_on: bool,
     credit: u32,
+    /// What slow calls have cost beyond the credit.
+    debt: u32,
+    calls_watched: u32,
     calls_after_birth: u32,
+    lost_after_birth_ns: u64,
+    /// When its latest call was entered, and whether that came long after the one before.
+    entered: (u64, bool),
     /// When a sample put it on, if there has been no call since.
     on_trial_since: Option<u64>,
 }
@@ -90,7 +102,9 @@ impl Guard {
 
     pub fn at_sample(&mut self, now: u64) {
         self.on_trial_since = (!self.is_on).then_some(now);
-        self.earn(CALLS_PER_SAMPLE);
+        let repaid = self.debt.min(CALLS_PER_SAMPLE);
+        self.debt -= repaid;
+        self.earn(CALLS_PER_SAMPLE - repaid);
     }
 
     /// A stop has made the thread do this much work twice, which the guard would have saved.
@@ -102,7 +116,7 @@ impl Guard {
 
     /// Its calls may tell whose wait it ends.
     pub fn for_watching(&mut self) {
-        self.earn(CALLS_WATCHED.saturating_sub(self.credit));
+        (self.calls_watched, self.is_on) = (CALLS_WATCHED, true);
     }
 
     /// At any stop of a thread that makes large transfers.
@@ -113,7 +127,10 @@ impl Guard {
     /// Pays for a call, or lifts the guard.
     pub fn at_call(&mut self, makes_transfers: bool, allowances: &mut Allowances, now: u64) {
         let is_busy = (self.on_trial_since.take()).is_some_and(|since| now < since + BUSY_CALLER);
-        if self.credit > 0 {
+        self.entered = (now, now > self.entered.0 + LONGEST_STOP);
+        if self.calls_watched > 0 {
+            self.calls_watched -= 1;
+        } else if self.credit > 0 {
             self.credit -= 1;
             // The rest is kept for when the thread has calmed down.
             self.is_on = !is_busy || makes_transfers;
@@ -122,6 +139,23 @@ impl Guard {
         } else {
             self.calls_after_birth = 0;
             self.is_on = makes_transfers && allowances.transfers.take(1, now);
+        }
+    }
+
+    /// The time from a call's entry stop to its exit stop shows what each of the two has cost.
+    pub fn at_exit(&mut self, now: u64) {
+        let (entered_at, is_alone) = self.entered;
+        let Some(stop_ns @ ..LONGEST_STOP) = now.checked_sub(entered_at) else {
+            return;
+        };
+        let extra_calls = (2 * stop_ns / CALL_COST).saturating_sub(2) as u32;
+        if self.calls_after_birth == 0 {
+            let paid = self.credit.min(extra_calls);
+            self.credit -= paid;
+            self.debt = (self.debt + extra_calls - paid).min(MOST_DEBT);
+        } else if is_alone {
+            self.lost_after_birth_ns += 2 * stop_ns;
+            self.calls_after_birth *= u32::from(self.lost_after_birth_ns < MOST_LOST_AFTER_BIRTH);
         }
     }
 
@@ -134,7 +168,6 @@ impl Guard {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::sys::clock::MILLISECOND;
 
     const PERIOD: u64 = 10 * MILLISECOND;
 
@@ -162,6 +195,28 @@ mod tests {
         assert!(guarded(10_000, false) < 1600);
         assert_eq!(guarded(30, true), 30_000);
         assert!(guarded(10_000, true) < 50_000);
+    }
+
+    #[test]
+    fn slow_stops_buy_fewer_calls() {
+        let lost_ns = |stop_ns: u64| {
+            let (mut guard, mut allowances) = (Guard::default(), Allowances::new(PERIOD));
+            guard.at_birth(&mut allowances, 0);
+            let calls = (0..3000).map(|call| call * PERIOD / 3).filter(|&now| {
+                if now % PERIOD == 0 {
+                    guard.at_sample(now);
+                }
+                let is_guarded = guard.is_on();
+                if is_guarded {
+                    guard.at_call(false, &mut allowances, now);
+                    guard.at_exit(now + stop_ns);
+                }
+                is_guarded
+            });
+            calls.count() as u64 * 2 * stop_ns
+        };
+        assert_eq!(lost_ns(CALL_COST / 2), 3000 * CALL_COST);
+        assert!(lost_ns(6 * CALL_COST) < 4500 * CALL_COST);
     }
 
     #[test]

@@ -94,6 +94,9 @@ impl Tracee {
         }
         let history = &mut self.safety.history;
         let may_be_entry = event == Event::Call && !self.state.is_inside_call();
+        if event == Event::Call && !may_be_entry {
+            self.guard.at_exit(now);
+        }
         if may_be_entry
             && self.guard.is_on()
             && let Some((call, true)) = stop.call()
