@@ -12,7 +12,7 @@ use crate::waits::{Moment, WaitGraph};
 /// One program in one process.
 pub struct ProcessTime {
     pub pid: Pid,
-    /// Its first command line, shortened.
+    /// Its command line or title in the middle of its time, shortened.
     pub command: String,
     pub wall_ns: u64,
     /// Summed over its threads, as is the next.
@@ -69,6 +69,7 @@ fn measure(
             running.push(ticks);
         }
     }
+    let middle = (alive.first().zip(alive.last())).map_or(0, |(a, b)| a.start.midpoint(b.end));
     let time = |periods: u64| periods.saturating_mul(graph.recording.header.period_ns);
     let (wall, all_running) = (
         covered(alive),
@@ -76,7 +77,10 @@ fn measure(
     );
     ProcessTime {
         pid: graph.recording.processes[process as usize].pid,
-        command: graph.family.label(process, &mut Moment::at(0)).to_owned(),
+        command: graph
+            .family
+            .label(process, &mut Moment::at(middle))
+            .to_owned(),
         wall_ns: time(wall),
         on_cpu_ns: time(all_running - queued),
         queued_ns: time(queued),

@@ -148,7 +148,9 @@ impl Look<'_> {
         if self.job.thread(self.task.tid)?.last_call.take_woken() {
             return Some(Outcome::Done);
         }
-        self.note_look(None);
+        if !stat.is_exiting {
+            self.note_look(None);
+        }
         let (job, tid) = (&mut *self.job, self.task.tid);
         let request = SampleRequest {
             since: job.thread(tid)?.snapshots.next_since(self.tick),

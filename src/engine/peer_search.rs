@@ -15,7 +15,7 @@ const LONGEST_SEARCH: u64 = 2 * MILLISECOND;
 /// On average a thread's calls are watched at most this often, in all of the job.
 const WATCH_GAP: u64 = 50 * MILLISECOND;
 const WATCH_BURST: u64 = 32;
-/// Of a process with more threads that might use a file, none is watched.
+/// Of the threads that might use a file, so many are watched.
 const MOST_WATCHED: usize = 8;
 
 #[derive(Default)]
@@ -52,12 +52,15 @@ impl PeerSearch {
         let (until, gap) = self.rests.entry(pid).or_insert((0, WATCH_GAP));
         (now >= *until).then(|| (*until, *gap) = (now + *gap, (*gap * 2).min(30 * SECOND)))?;
         self.rests.retain(|&pid, _| job.has_process(pid));
-        let mut threads = job.process(pid)?.threads.iter().filter(|(_, thread)| {
-            let latest = thread.snapshots.latest();
-            !latest.is_some_and(|(_, wait)| matches!(wait.resource, Resource::Futex { .. }))
-        });
-        let tids = Vec::from_iter(threads.by_ref().take(MOST_WATCHED).map(|(&tid, _)| tid));
-        threads.next().is_none().then_some(tids)
+        let process = job.process(pid)?;
+        let mut threads = Vec::from_iter(process.threads.iter().filter_map(|(&tid, thread)| {
+            let resource = &thread.snapshots.latest()?.1.resource;
+            let is_parked = matches!(resource, Resource::Futex { owner: None, .. });
+            let has_run = process.runs.account(tid)?.has_run();
+            (has_run || !is_parked).then_some((!has_run, tid))
+        }));
+        threads.sort_unstable();
+        Some(threads.iter().take(MOST_WATCHED).map(|it| it.1).collect())
     }
 }
 

@@ -200,7 +200,7 @@ fn the_text_report_ranks_waits_and_sets_idle_threads_apart() {
         "Top waits\n 20.0%    40 ms  app: read pipe:[7]\n",
         "in fetch < main",
         "app: nanosleep",
-        "Idle threads\n 50.0%   100 ms  pool: futex",
+        "Idle threads and timers\n 50.0%   100 ms  pool: futex",
         "[idle]",
     ] {
         rest = rest.split_once(expected).expect(&report).1;

@@ -10,7 +10,7 @@ pub const CHILD_NOTICE: Tick = 3;
 /// What can end a blocked call, other than a futex.
 #[derive(Clone, PartialEq, Eq, Hash, Message)]
 pub struct Awaited {
-    /// Any one of these. Of a set, only pipes and the connections that this side has made.
+    /// Any one of these. Of a large set, only pipes and the connections that this side has made.
     #[prost(message, repeated, tag = "1")]
     pub files: Vec<AwaitedFile>,
     /// The call takes a set of descriptors, most of which may be of no interest now.

@@ -205,10 +205,10 @@ impl<'a> Summer<'_, 'a> {
             is_background,
         );
         self.activities.get(&key).copied().unwrap_or_else(|| {
-            let words = if is_queued {
-                QUEUED.to_owned()
-            } else {
-                self.graph.describe(span)
+            let words = match (is_queued, self.is_for_people) {
+                (true, _) => QUEUED.to_owned(),
+                (_, true) => self.graph.describe_alike(span),
+                _ => self.graph.describe(span),
             };
             let activity = self.intern(span, words);
             *self.activities.entry(key).or_insert(activity)

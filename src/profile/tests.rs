@@ -181,7 +181,7 @@ fn a_recursive_function_counts_once_and_a_wait_is_its_callers_time() {
 fn an_owner_is_named_only_under_a_mutex_function() {
     let mut builder = server();
     builder.lock(2, LOCK, 1, "journal", 1);
-    builder.lock(2, "pthread_cond_wait", 1, "ready", 1);
+    builder.lock(2, "sem_wait", 1, "ready", 1);
     let recording = &builder.recording;
     let waits = recording
         .spans

@@ -210,11 +210,10 @@ impl Symbolizer {
             }
         }
         for lock in recording.activities.iter().filter_map(|a| a.lock) {
-            for address in (lock.condition_addresses().into_iter()).chain([lock.module_address]) {
-                if lock.module != 0 && is_wanted(lock.module, address) {
-                    let variables = &mut wanted.entry(lock.module).or_default().variables;
-                    variables.insert(address);
-                }
+            if lock.module != 0 && is_wanted(lock.module, lock.module_address) {
+                let variables = &mut wanted.entry(lock.module).or_default().variables;
+                variables.extend(lock.condition_addresses());
+                variables.insert(lock.module_address);
             }
         }
         wanted

@@ -27,8 +27,8 @@ impl WaitGraph<'_> {
         for span in &self.recording.spans {
             tallies[span.thread as usize].all += u64::from(span.periods);
             let look =
-                |moment: &mut Moment| (self.link(span, moment), self.awaits_timer(span, moment));
-            for (ticks, (link, awaits_timer)) in Moment::split(span.ticks(), look) {
+                |moment: &mut Moment| (self.link(span, moment), self.is_unwanted(span, moment));
+            for (ticks, (link, is_unwanted)) in Moment::split(span.ticks(), look) {
                 let peer = link.and_then(|link| match link.peer {
                     Peer::Thread(thread) => Some(thread),
                     _ => None,
@@ -37,7 +37,7 @@ impl WaitGraph<'_> {
                     Via::File(end) => end.file.waits_for_holder(),
                     via => matches!(via, Via::Mutex),
                 });
-                let waiter = (link.is_some() || !awaits_timer).then_some(span.thread);
+                let waiter = (link.is_some() || !is_unwanted).then_some(span.thread);
                 for thread in waiter.into_iter().chain(peer) {
                     tallies[thread as usize].busy += ticks.len() as u64;
                     tallies[thread as usize].is_stuck |= is_stuck;
@@ -55,7 +55,12 @@ impl WaitGraph<'_> {
         }))
     }
 
-    fn awaits_timer(&self, span: &Span, moment: &mut Moment) -> bool {
-        self.awaited(span).is_some_and(|it| it.has_timeout) && self.wake(span, moment).is_none()
+    /// Whether only its timer ends a wait, or nothing ever does.
+    fn is_unwanted(&self, span: &Span, moment: &mut Moment) -> bool {
+        let is_endless = self.recording.activity(span).lock.is_some() && self.is_last(span);
+        let has_timer = self
+            .awaited(span)
+            .is_some_and(|it| it.has_timeout || is_endless);
+        has_timer && self.wake(span, moment).is_none()
     }
 }

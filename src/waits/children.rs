@@ -16,6 +16,8 @@ impl<'a> WaitGraph<'a> {
         moment: &mut Moment,
     ) -> Option<Link<'a>> {
         let (kind, end) = (awaited.children(), span.ticks().end);
+        // A server that is woken by the end of a child was not waiting for that.
+        (!self.files.is_serving(awaited)).then_some(())?;
         let living = self.awaited_children(span, awaited, moment);
         let end_of = |&life: &u32| self.family.lives[life as usize].ticks.end;
         let earliest = match kind {
@@ -32,11 +34,7 @@ impl<'a> WaitGraph<'a> {
             (None, ChildWait::Reaps, [first, ..]) if end_of(first) < Tick::MAX => (first, false),
             // A shell starts the last command of a pipeline last.
             (None, ChildWait::Reaps, [.., youngest]) => (youngest, false),
-            (None, ChildWait::AwaitsSignal, [only])
-                if self.is_last(span) && !awaited.is_serving =>
-            {
-                (only, false)
-            }
+            (None, ChildWait::AwaitsSignal, [only]) if self.is_last(span) => (only, false),
             _ => return None,
         };
         Some(Link {

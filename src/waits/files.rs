@@ -6,7 +6,9 @@ use rustc_hash::FxHashMap;
 use super::{Link, Moment, Peer, Via, WaitGraph};
 use crate::model::Tick;
 use crate::model::recording::{Recording, Span};
-use crate::model::waits::{Awaited, AwaitedFile, ChildWait, FileWait, OtherEnd, SocketRole};
+use crate::model::waits::{
+    Awaited, AwaitedFile, ChildWait, FileWait, Holder, OtherEnd, SocketRole,
+};
 
 /// Whether an event loop's peer is at work depends on that one's peers, down to this depth.
 const DEEPEST_JUDGEMENT: u32 = 2;
@@ -52,15 +54,27 @@ impl<'a> Files<'a> {
             });
         }
         histories.values_mut().for_each(|it| fill_in_users(it));
-        let mut servers = FxHashMap::default();
+        let mut files = Self {
+            histories,
+            servers: FxHashMap::default(),
+        };
         for span in &recording.spans {
-            if (recording.activity(span).awaited.as_ref()).is_some_and(|it| it.is_serving) {
+            if (recording.activity(span).awaited.as_ref()).is_some_and(|it| files.is_serving(it)) {
                 let process = recording.threads[span.thread as usize].process;
-                let server = servers.entry(process).or_insert(Some(span.thread));
+                let server = files.servers.entry(process).or_insert(Some(span.thread));
                 server.take_if(|server| *server != span.thread);
             }
         }
-        Self { histories, servers }
+        files
+    }
+
+    /// The first look at a set comes before its sockets' roles are known.
+    pub fn is_serving(&self, awaited: &Awaited) -> bool {
+        let mut ends =
+            (awaited.files.iter()).filter_map(|it| self.other_end(it, &mut Moment::at(0)));
+        let serves =
+            |end: &OtherEnd| matches!(end.role(), SocketRole::Accepted | SocketRole::Listening);
+        awaited.is_serving || awaited.is_set && ends.any(serves)
     }
 
     fn entry(&self, file: &AwaitedFile, moment: &mut Moment) -> Option<&Entry<'a>> {
@@ -97,36 +111,50 @@ impl<'a> WaitGraph<'a> {
             return self.holder_link(span, awaited.files.first()?, moment);
         }
         (depth < DEEPEST_JUDGEMENT).then_some(())?;
-        let is_sole_source = awaited.files.len() == 1 && !awaited.has_other_sources;
-        let mut links = awaited.files.iter().filter_map(|file| {
-            let link = self.holder_link(span, file, moment)?;
-            (is_sole_source || self.is_at_work(span, link, moment, depth)).then_some(link)
-        });
-        let first = links.next()?;
-        let is_only = links.all(|other| other.peer == first.peer);
-        // An idle connection looks the same, if the peer is at work for somebody else.
-        let may_be_idle =
-            awaited.is_serving && matches!(first.via, Via::File(it) if it.file.is_socket());
+        if let ([file], false) = (&awaited.files[..], awaited.has_other_sources) {
+            return self.holder_link(span, file, moment);
+        }
+        let mut links = Vec::new();
+        for file in &awaited.files {
+            let link = self.holder_link(span, file, moment);
+            let link = link.filter(|&it| self.may_owe_answer(span, it, moment, depth));
+            let is_used = |entry: &Entry| entry.users.iter().any(|&user| user != 0);
+            links.extend(link.map(|it| (it, self.files.entry(file, moment).is_some_and(is_used))));
+        }
+        let only = |links: &[(Link<'a>, bool)]| {
+            let (first, _) = *links.first()?;
+            links
+                .iter()
+                .all(|it| it.0.peer == first.peer)
+                .then_some(first)
+        };
+        // An idle connection looks the same, if its peer is at work for somebody else.
+        let is_clear = only(&links).is_some() && !self.files.is_serving(awaited);
+        let link = only(&links).or_else(|| {
+            links.retain(|&(_, is_used)| is_used);
+            only(&links)
+        })?;
         Some(Link {
-            is_certain: first.is_certain && is_only && !may_be_idle,
-            ..first
+            is_certain: link.is_certain && is_clear,
+            ..link
         })
     }
 
-    /// Whether the peer of one member of a set may owe the waiter something.
-    fn is_at_work(&self, waiter: &Span, link: Link, moment: &mut Moment, depth: u32) -> bool {
+    /// For one member of a set: whether its peer is at work, and may be so for the waiter.
+    fn may_owe_answer(&self, waiter: &Span, link: Link, moment: &mut Moment, depth: u32) -> bool {
         let (Via::File(end), Peer::Thread(peer)) = (link.via, link.peer) else {
             return false;
         };
-        let (own, holder) = (self.process_id(waiter.thread), |it| self.peer_process(it));
-        // A process's pipe to itself, such as a jobserver's, carries signals rather than answers.
-        let is_own_pipe = !end.file.is_socket() && end.holders.iter().any(|it| it.process == own);
+        let own = self.process_id(waiter.thread);
+        // A pipe from the process itself or its parent carries signals, tokens or news of a death.
+        let is_kin = |it: &Holder| it.process == own || self.family.is_child(own, it.process);
+        let is_signal = end.file.kind() == FileWait::PipeRead && end.holders.iter().any(is_kin);
         let span = self.span_at(peer, moment);
-        let Some(span) = span.filter(|_| !is_own_pipe && end.role() != SocketRole::Accepted) else {
+        let Some(span) = span.filter(|_| !is_signal && end.role() != SocketRole::Accepted) else {
             return false;
         };
         match self.link_at_depth(span, moment, depth + 1) {
-            Some(next) => holder(next.peer) != Some(own),
+            Some(next) => self.peer_process(next.peer) != Some(own),
             None => !self.is_idle(span) || !end.file.is_socket() && self.futex_name(span).is_some(),
         }
     }

@@ -116,6 +116,11 @@ impl<'a> WaitGraph<'a> {
 
     /// The variable, if it is a global; otherwise its address.
     pub fn futex_name(&self, span: &Span) -> Option<String> {
+        let address = || Some(format!("{:#x}", self.futexes.word(self.recording, span)?.1));
+        self.futex_variable(span).cloned().or_else(address)
+    }
+
+    pub fn futex_variable(&self, span: &Span) -> Option<&'a String> {
         let lock = self.recording.activity(span).lock?;
         let name_at = |address| {
             let name = self.recording.names.get(&(lock.module, address));
@@ -133,12 +138,7 @@ impl<'a> WaitGraph<'a> {
             .into_iter()
             .flatten()
             .find(|name| !name.contains("+0x"));
-        let address = || Some(format!("{:#x}", self.futexes.word(self.recording, span)?.1));
-        (whole
-            .or(pair)
-            .or_else(|| name_at(lock.module_address))
-            .cloned())
-        .or_else(address)
+        whole.or(pair).or_else(|| name_at(lock.module_address))
     }
 
     /// Any futex word can look like a held mutex, so the stack has to agree.

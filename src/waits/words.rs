@@ -58,16 +58,31 @@ impl WaitGraph<'_> {
             .to_owned()
     }
 
+    /// The same without what differs between the runs of one call: addresses and sockets' inodes.
+    pub fn describe_alike(&self, span: &Span) -> String {
+        let file = self
+            .awaited(span)
+            .filter(|it| it.files.len() == 1)
+            .map(|it| it.files[0]);
+        let end = file.and_then(|file| self.files.other_end(&file, &mut Moment::at(span.start)));
+        match end.filter(|end| end.file.is_socket() && !end.name.is_empty()) {
+            Some(end) => format!("{} {}", self.call_in_words(span), file_in_words(end)),
+            None if self.recording.activity(span).lock.is_some()
+                && self.futex_variable(span).is_none() =>
+            {
+                self.call_in_words(span)
+            }
+            None => self.describe(span),
+        }
+    }
+
     /// The same by its peer, such as `read pipe written by gzip`.
     pub fn describe_link(&self, span: &Span, link: Link, moment: &mut Moment) -> String {
         let call = self.call_in_words(span);
         let peer = self.link_in_words(span, link, Naming::Summed, moment);
         match link.via {
             Via::Mutex => self.describe(span),
-            Via::Wake => format!(
-                "{call} {} {peer}",
-                self.futex_name(span).unwrap_or_default()
-            ),
+            Via::Wake => format!("{} {peer}", self.describe_alike(span)),
             Via::File(_) | Via::Child => format!("{call} {peer}"),
         }
     }

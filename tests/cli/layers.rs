@@ -83,6 +83,6 @@ fn a_wrong_order_would_be_noticed() {
     let swapped = CRATE.replace("profile analysis", "analysis profile");
     assert!(
         backward_imports("src", "crate::", &swapped)
-            .contains(&"analysis/dump.rs imports profile".to_owned())
+            .contains(&"analysis/summary.rs imports profile".to_owned())
     );
 }

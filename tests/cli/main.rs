@@ -19,3 +19,4 @@ mod refusals;
 mod report;
 mod stacks;
 mod terminal;
+mod waits;

@@ -1,6 +1,12 @@
 //! A deadlock, or a job in which nothing happens at all.
 
+use std::ops::Range;
+
+use rustc_hash::FxHashSet;
+
 use super::{Evidence, Finding, Kind, in_function};
+use crate::model::Tick;
+use crate::model::record::{Counter, CounterKind};
 use crate::model::recording::Span;
 use crate::waits::{DeadlockLink, Moment, Naming, Peer, Via};
 
@@ -33,6 +39,7 @@ impl Evidence<'_, '_> {
         };
         spans.iter().all(is_still).then_some(())?;
         let periods = self.clip(moment.holds.clone()).len() as u64;
+        (!self.uses_cpu(&moment.holds)).then_some(())?;
         // Of several chains, the longest says the most.
         let main_spans = spans.iter().take(1000).rev();
         let chains = main_spans.map(|span| graph.chain(span, &mut Moment::at(tick)));
@@ -73,12 +80,24 @@ impl Evidence<'_, '_> {
         self.finding(Kind::Hang, periods, self.function(last).as_deref(), text)
     }
 
-    fn waits(&self, span: &Span, tick: u32) -> String {
+    /// A thread that wakes only briefly, and then waits as before, has one long sample.
+    fn uses_cpu(&self, ticks: &Range<Tick>) -> bool {
+        let (recording, mut seen) = (self.graph.recording, FxHashSet::default());
+        let tick_of = |it: &Counter| (it.time_ns / recording.header.period_ns) as Tick;
+        let readings = recording
+            .counters
+            .iter()
+            .filter(|it| it.kind() == CounterKind::CpuNs);
+        // The first may tell of what came before.
+        (readings.filter(|it| ticks.contains(&tick_of(it)))).any(|it| !seen.insert(it.process))
+    }
+
+    fn waits(&self, span: &Span, tick: Tick) -> String {
         let function = in_function(self.function(span).as_deref());
         format!("{} waits{function}", self.who(span.thread, tick))
     }
 
-    fn deadlock(&self, cycle: &[DeadlockLink], tick: u32) -> Option<Finding> {
+    fn deadlock(&self, cycle: &[DeadlockLink], tick: Tick) -> Option<Finding> {
         let mut moment = Moment::at(tick);
         let spans = cycle
             .iter()

@@ -222,9 +222,9 @@ impl<'a> Evidence<'_, 'a> {
                 self.share(spent)
             ),
             (Kind::Lock, via) => {
-                let lock = match (via, self.graph.futex_name(waiter)) {
+                let lock = match (via, self.graph.futex_variable(waiter)) {
                     (Via::File(end), _) => format!("the lock on {}", end.name),
-                    (_, Some(name)) if !name.starts_with("0x") => format!("the lock {name}"),
+                    (_, Some(name)) => format!("the lock {name}"),
                     _ => "a lock".to_owned(),
                 };
                 match is_peers {

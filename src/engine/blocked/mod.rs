@@ -7,5 +7,5 @@ mod wakes;
 
 pub use last_call::LastCall;
 pub use locks::{FutexThreads, Locks};
-pub use resource::{Polled, describe, plain_state, polled};
+pub use resource::{MOST_DESCRIPTORS_NAMED, Polled, describe, plain_state, polled};
 pub use wakes::Wakes;

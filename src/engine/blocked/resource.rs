@@ -10,7 +10,7 @@ use crate::model::text::printable_bytes;
 use crate::sys::memory::Remote;
 use crate::sys::proc::{KernelEntry, Task};
 
-const MOST_DESCRIPTORS_NAMED: usize = 3;
+pub const MOST_DESCRIPTORS_NAMED: usize = 3;
 const LONGEST_PATH: usize = 256;
 
 /// A member of a set of descriptors.

@@ -144,6 +144,10 @@ impl Wakes {
     }
 
     pub fn note_exit(&mut self, task: Task, tick: Tick) {
+        // The end of its process may be what woke it.
+        let is_killed = |it: &EndedWait| it.wait.task.tid == task.tid && it.seen_waker.is_none();
+        self.ended
+            .retain(|it| !is_killed(it) || task.tid == task.pid);
         match self.waits.remove(&task.tid) {
             None => {
                 let has_exited = true;
@@ -154,7 +158,6 @@ impl Wakes {
                 });
             }
             Some(wait) if task.tid == task.pid => drop(self.end(wait, tick, None)),
-            // The end of its process may be what ended it.
             Some(wait) => drop(self.end(
                 FutexWait {
                     deadline: 0,

@@ -5,7 +5,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::Peers;
 use super::file_locks::FileLock;
 use crate::arch;
-use crate::engine::blocked::{Polled, polled};
+use crate::engine::blocked::{MOST_DESCRIPTORS_NAMED, Polled, polled};
 use crate::engine::calls::{self, Cut, Subject};
 use crate::model::Pid;
 use crate::model::waits::{Awaited, AwaitedFile, ChildWait, FileId, FileWait, SocketRole};
@@ -207,13 +207,18 @@ impl Peers {
         let ids = FxHashSet::from_iter(members.iter().filter_map(|it| Some(it.identity?.1)));
         self.users.note_set(task, fd, Some(ids));
         if members.len() > SMALL_SET {
+            for Member { polled, identity } in &members {
+                if let Some((FileKind::Socket, id)) = *identity {
+                    self.descriptors.note_socket(task.pid, polled.fd, id, began);
+                }
+            }
             let until = began + (clock::now() - began) * REUSE_FACTOR;
             (self.sets.epolls).insert((task.pid, fd), (awaited.clone(), until));
         }
         awaited
     }
 
-    /// A server waits for none of its clients, so those are left out.
+    /// A server waits for none of its clients, so those of a large set are left out.
     fn set(&mut self, task: Task, members: &[Member]) -> Awaited {
         let mut awaited = Awaited {
             has_other_sources: members.is_empty(),
@@ -228,8 +233,10 @@ impl Peers {
             );
             let file = AwaitedFile::new(file_wait(kind, polled.reads || !polled.writes), id);
             awaited.is_serving |= is_serving;
-            if is_serving || file.kind() == FileWait::Unknown || awaited.files.len() == MOST_FILES {
-                awaited.has_other_sources = true;
+            let is_unknown = file.kind() == FileWait::Unknown || awaited.files.len() == MOST_FILES;
+            awaited.has_other_sources |= is_serving || is_unknown;
+            // Those of a small set are named with their addresses.
+            if is_unknown || is_serving && members.len() > MOST_DESCRIPTORS_NAMED {
                 continue;
             }
             awaited.files.push(file);

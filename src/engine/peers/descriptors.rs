@@ -12,7 +12,7 @@ use crate::sys::descriptor::{Descriptor, FileKind};
 use crate::sys::proc::{self, Task};
 
 const DESCRIPTORS_PER_STEP: usize = 32;
-/// A table with more is read whole only at first, and when a file is found nowhere else.
+/// A table with more is read whole only when a file is found nowhere else.
 const LARGE: usize = 256;
 /// Otherwise so many of its latest changes are checked, and of its lowest free numbers.
 const LIKELY: usize = 16;
@@ -101,15 +101,19 @@ impl Descriptors {
         });
     }
 
-    /// Queues the large tables and every process that is not a target.
-    pub fn queue_all(&mut self) {
-        let own = Task::own().pid;
-        let is_wanted = |pid: &Pid| {
-            let table = self.tables.get(pid);
-            *pid != own && table.is_none_or(|it| it.open.len() > LARGE && it.unread.is_none())
-        };
-        // A peer is more likely young than old.
-        (self.background).extend(proc::processes().into_iter().rev().filter(is_wanted));
+    /// Queues the large tables and every process that is not a target, the likeliest to hold what
+    /// these waiters want first.
+    pub fn queue_all(&mut self, waiters: &FxHashSet<Pid>) {
+        let mut pids = proc::processes();
+        let is_large = |table: &Table| table.open.len() > LARGE;
+        pids.retain(|pid| *pid != Task::own().pid && self.tables.get(pid).is_none_or(is_large));
+        pids.sort_by_key(|pid| (waiters.contains(pid), !self.tables.contains_key(pid), -pid));
+        self.background.extend(pids);
+    }
+
+    /// Takes in what an epoll set has told of a target's socket.
+    pub fn note_socket(&mut self, pid: Pid, fd: i32, id: FileId, now: u64) {
+        self.update(pid, fd, Some((FileKind::Socket, id)), now);
     }
 
     /// Reads a little of a table that is due. Returns whether there was one.
@@ -121,8 +125,7 @@ impl Descriptors {
         match is_large(self) {
             None => return true,
             Some(true) => self.read_likely(pid, now),
-            Some(false) if self.read_on(pid, now) => {}
-            Some(false) if is_large(self) == Some(true) => self.background.push_front(pid),
+            Some(false) if self.read_on(pid, now) || is_large(self) == Some(true) => {}
             Some(false) => self.due.push_front(pid),
         }
         if let Some(table) = self.tables.get_mut(&pid) {
@@ -194,11 +197,13 @@ impl Descriptors {
     }
 
     fn read(&mut self, pid: Pid, fd: i32, now: u64) {
+        self.update(pid, fd, Task::leader(pid).descriptor(fd).identity(), now);
+    }
+
+    fn update(&mut self, pid: Pid, fd: i32, found: Option<(FileKind, FileId)>, now: u64) {
         let Some(table) = self.tables.get_mut(&pid) else {
             return;
         };
-        let descriptor = Task::leader(pid).descriptor(fd);
-        let found = descriptor.identity();
         let before = match found {
             Some((_, id)) => table.open.insert(fd, (id, table.passes)),
             None => table.open.remove(&fd),
@@ -214,7 +219,7 @@ impl Descriptors {
             return;
         };
         let (reads, writes) = match kind {
-            FileKind::Pipe => descriptor.access(),
+            FileKind::Pipe => Task::leader(pid).descriptor(fd).access(),
             _ => (true, true),
         };
         self.touched.push(id);

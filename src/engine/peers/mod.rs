@@ -164,7 +164,8 @@ impl Peers {
             connection: None,
             told: None,
         });
-        if search.told.is_none() || lock.is_some() || is_direct && !search.is_direct {
+        let lacks_user = (search.told.as_ref()).is_none_or(|(_, users)| users[..] == [None]);
+        if lacks_user || lock.is_some() || is_direct && !search.is_direct {
             self.queue.insert(file);
         }
         (search.descriptor, search.lock, search.wanted_at) = (descriptor, lock, now);
@@ -224,10 +225,14 @@ impl Peers {
         if unfound.files.is_empty() || now < unfound.rests_until {
             return false;
         }
-        unfound.files.clear();
+        let searches = unfound
+            .files
+            .drain()
+            .filter_map(|it| self.searches.get(&it));
+        let waiters = FxHashSet::from_iter(searches.map(|it| it.descriptor.task.pid));
         unfound.rest = (unfound.rest * 2).clamp(100 * MILLISECOND, LONGEST_REST);
         unfound.rests_until = now + unfound.rest;
-        self.descriptors.queue_all();
+        self.descriptors.queue_all(&waiters);
         true
     }
 

@@ -48,6 +48,8 @@ pub enum Lookup {
 #[derive(Default)]
 struct InetTable {
     listed_at: u64,
+    /// The listing stopped before IPv6, because it had its answer.
+    is_partial: bool,
     by_inode: FxHashMap<u64, InetSocket>,
     /// Inodes, by local and remote address.
     by_ends: FxHashMap<(SocketAddr, SocketAddr), u64>,
@@ -58,6 +60,7 @@ struct InetTable {
 /// The kernel finds an inode's addresses only by listing a whole table, which can be long.
 struct Listing {
     task: Task,
+    wanted: u64,
     key: (u64, Protocol),
     /// The last is being listed.
     families: Vec<i32>,
@@ -80,7 +83,10 @@ impl Sockets {
         let network = network_of(task).unwrap_or(*OWN_NETWORK);
         let table = self.tables.get(&(network, protocol));
         let known = table.and_then(|table| table.connection(protocol, inode));
-        let is_fresh = table.is_some_and(|table| table.listed_at >= asked_at);
+        let is_partial = table.is_some_and(|table| table.is_partial);
+        let known = known.filter(|known| !is_partial || known.peer.is_some());
+        let is_fresh =
+            table.is_some_and(|it| it.listed_at >= asked_at) && (!is_partial || known.is_some());
         if is_fresh || known.as_ref().is_some_and(|known| !known.is_pending) {
             return known.map_or(Lookup::Unknown, Lookup::Found);
         }
@@ -102,6 +108,7 @@ impl Sockets {
         }
         self.listing = Some(Listing {
             task,
+            wanted: inode,
             key: (network, protocol),
             families: vec![libc::AF_INET6, libc::AF_INET],
             is_asked: false,
@@ -157,6 +164,10 @@ impl Listing {
         if is_complete != Some(false) {
             self.families.pop();
             self.is_asked = false;
+            let answer = self.table.connection(protocol, self.wanted);
+            if answer.is_some_and(|answer| answer.peer.is_some()) {
+                self.table.is_partial = self.families.drain(..).count() > 0;
+            }
         }
     }
 }

@@ -1,0 +1,389 @@
+//! Who is waited for: links, deadlocks across processes, the critical path and findings.
+
+use serde_json::Value;
+
+use crate::lab::{Lab, Running, Stacks, fixture, wait_until};
+
+const PIPELINE: &str = "./stage source | ./stage filter | ./stage sink";
+
+/// Most of the waiter's blocked time reaches these frames. Being held by the sampler, or waiting for
+/// a CPU, counts as running.
+#[track_caller]
+fn assert_reaches(lab: &Lab, chain: &[&str]) -> Stacks {
+    let done = lab.sampler("report out.sampler --blame --mode blocked -o -");
+    let stacks = Stacks::parse(&done.ok().stdout);
+    let (waiting, charged) = (stacks.count(&chain[..1]), stacks.count(chain));
+    assert!(
+        waiting > 30 && charged * 10 > waiting * 6,
+        "{chain:?}: {stacks:?}"
+    );
+    stacks
+}
+
+/// On a busy machine one about CPUs may come first.
+#[track_caller]
+fn assert_finds(lab: &Lab, kind: &str, words: &str) {
+    let findings = &lab.json("stats.json")["findings"];
+    let is_it = |it: &Value| it["kind"] == kind && it["text"].as_str().unwrap().contains(words);
+    assert!(findings.as_array().unwrap().iter().any(is_it), "{findings}");
+}
+
+fn record_script(lab: &Lab, options: &str, script: &str) {
+    lab.write("script", script);
+    lab.record(options, "sh script");
+}
+
+/// Dumps until every thread is blocked.
+fn dump(lab: &Lab, target: &Running) -> Value {
+    let mut json = Value::Null;
+    wait_until("all threads wait", || {
+        let done = lab
+            .sampler(&format!("dump -p {} --json", target.pid()))
+            .ok();
+        json = serde_json::from_str(&done.stdout).unwrap();
+        json["processes"].as_array().unwrap().len() == 2 && !done.stdout.contains("\"running\"")
+    });
+    json
+}
+
+#[test]
+fn both_ends_of_a_pipeline_lead_to_its_slow_stage() {
+    let lab = Lab::new();
+    lab.build("waits/stage", &[]);
+    record_script(&lab, "", PIPELINE);
+    assert_reaches(&lab, &["produce", "[pipe read by stage filter]", "filter"]);
+    assert_reaches(
+        &lab,
+        &["consume", "[pipe written by stage filter]", "filter"],
+    );
+    assert_finds(&lab, "stage", "`stage filter`, which spends");
+    let plain = lab.stacks("out.folded");
+    lab.sampler("report out.sampler --blame -o blamed.folded -o p.svg")
+        .ok();
+    assert_eq!(lab.stacks("blamed.folded").total(), plain.total());
+    assert_eq!(plain.count(&["produce", "filter"]), 0);
+    let again = lab.sampler("report blamed.folded --mode blocked -o -").ok();
+    assert!(Stacks::parse(&again.stdout).count(&["consume", "compress_block"]) > 0);
+
+    lab.sampler("report out.sampler -o p.svg -o p.txt").ok();
+    assert!(
+        lab.read("p.svg")
+            .contains("; read pipe written by stage filter)</title>")
+    );
+    let text = lab.read("p.txt");
+    let totals = text
+        .split("by total time")
+        .nth(1)
+        .unwrap()
+        .split("Top waits")
+        .next();
+    assert!(!totals.unwrap().contains("_start"), "{text}");
+    for words in [
+        "stage: write pipe read by stage filter",
+        "in produce < main",
+        "  stage sink\n",
+    ] {
+        assert!(text.contains(words), "{words}: {text}");
+    }
+    assert!(text.contains(&format!("of {} threads", lab.json("stats.json")["threads"])));
+}
+
+#[test]
+fn a_fifo_is_followed_as_a_pipe_is() {
+    let lab = Lab::new();
+    lab.build("waits/stage", &[]);
+    let script = "mkfifo fifo; ./stage sink <fifo & ./stage source | ./stage filter >fifo; wait";
+    record_script(&lab, "", script);
+    assert_reaches(
+        &lab,
+        &["consume", "[pipe written by stage filter]", "filter"],
+    );
+}
+
+#[test]
+fn a_client_leads_to_its_server_and_not_to_a_bystander() {
+    let lab = Lab::new();
+    let service = lab.build("waits/service", &[]);
+    for how in ["tcp read", "tcp epoll", "unix poll"] {
+        lab.record("", &format!("{service} {how}"));
+        let stacks = assert_reaches(&lab, &["ask_server", "slow_query"]);
+        assert_eq!(stacks.count(&["ask_server", "vacuum"]), 0, "{how}");
+        assert_finds(&lab, "peer", "slow_query");
+    }
+}
+
+#[test]
+fn a_chain_goes_through_the_thread_that_answers_also_after_attach() {
+    let lab = Lab::new();
+    let mut target = lab.start_ready(&[&lab.build("waits/threaded", &[]), "100000"]);
+    lab.attach(&target, "-d 2");
+    let lock = "[lock table_lock held by threaded]";
+    let stacks = assert_reaches(&lab, &["ask_server", "update_row", lock, "write_to_disk"]);
+    assert_eq!(stacks.count(&["ask_server", "vacuum"]), 0, "{stacks:?}");
+    target.assert_untouched();
+}
+
+#[test]
+fn a_connection_is_found_among_hundreds() {
+    let lab = Lab::new();
+    let target = lab.start_ready(&[&lab.build("waits/connections", &[]), "600"]);
+    lab.attach(&target, "-d 3");
+    assert_reaches(&lab, &["ask_server", "slow_query"]);
+}
+
+#[test]
+fn a_file_lock_leads_to_its_holder() {
+    let lab = Lab::new();
+    let program = lab.build("waits/file_lock", &[]);
+    for kind in ["flock", "fcntl", "ofd"] {
+        lab.record("", &format!("{program} {kind}"));
+        assert_reaches(&lab, &["take_turn", "migrate"]);
+        assert_finds(&lab, "lock", "jobs.lock");
+    }
+}
+
+#[test]
+fn a_wait_with_no_owner_leads_to_its_waker() {
+    let lab = Lab::new();
+    let program = lab.build("waits/handoff", &[]);
+    for kind in ["futex", "condvar"] {
+        lab.record("", &format!("{program} {kind}"));
+        let stacks = assert_reaches(&lab, &["await_item", "producer"]);
+        assert!(
+            stacks.count(&["await_item", "bystander"]) <= 10,
+            "{stacks:?}"
+        );
+    }
+    let text = lab.sampler("report out.sampler -f text").ok().stdout;
+    assert!(
+        text.contains("futex item_ready ") && !text.contains("item_ready+"),
+        "{text}"
+    );
+}
+
+#[test]
+fn a_rust_lock_leads_to_its_holder_from_the_users_own_code() {
+    let lab = Lab::new();
+    let source = fixture("workloads/waits/cache.rs");
+    lab.run(&[
+        "rustc",
+        "-O",
+        "-g",
+        "--edition=2021",
+        source.to_str().unwrap(),
+    ])
+    .ok();
+    lab.record("", "./cache");
+    assert_finds(&lab, "lock", "load_from_disk");
+    let text = lab.sampler("report out.sampler -f text").ok().stdout;
+    assert!(text.contains("in cache::look_up <"), "{text}");
+}
+
+#[test]
+fn a_pool_that_only_its_timer_wakes_is_no_news() {
+    let lab = Lab::new();
+    lab.record("", &lab.build("waits/timers", &[]));
+    let text = lab.sampler("report out.sampler -f text").ok().stdout;
+    let (before, after) = text.split_once("Idle threads and timers").unwrap();
+    let top_waits = before.split_once("Top waits").map_or("", |it| it.1);
+    assert!(
+        !top_waits.contains("await_timer") && after.contains("await_timer"),
+        "{text}"
+    );
+    assert!(
+        !lab.json("stats.json")["findings"]
+            .to_string()
+            .contains("await_timer")
+    );
+}
+
+#[test]
+fn only_waits_that_nothing_else_can_end_are_a_deadlock() {
+    let lab = Lab::new();
+    let (stuck, full_pipe) = (
+        lab.build("waits/stuck", &[]),
+        lab.build("waits/full_pipe", &[]),
+    );
+    for (words, deadlocks) in [
+        (&[&stuck, "locks"][..], 1),
+        (&[&stuck, "forgotten"], 1),
+        (&[&stuck, "idle"], 0),
+        (&[&stuck, "timed"], 0),
+        (&[&full_pipe], 1),
+        (&[&full_pipe, "drained"], 0),
+    ] {
+        let mut target = match words[0] == stuck {
+            true => lab.start_ready(words),
+            false => lab.start(words),
+        };
+        let json = dump(&lab, &target);
+        assert_eq!(
+            json["deadlocks"].as_array().unwrap().len(),
+            deadlocks,
+            "{words:?}: {json}"
+        );
+        let [parent, child] = [0, 1].map(|it| &json["processes"][it]);
+        let parties = child["threads"][0]["waits_for"].as_array().unwrap();
+        assert!(
+            parties.iter().any(|it| it["pid"] == parent["pid"]),
+            "{words:?}: {json}"
+        );
+        target.assert_untouched();
+    }
+}
+
+#[test]
+fn a_job_that_hangs_throughout_gets_its_answer() {
+    let lab = Lab::new();
+    let target = lab.start_ready(&[&lab.build("waits/stuck", &[]), "locks"]);
+    dump(&lab, &target);
+    lab.attach(&target, "-d 0.5");
+    assert_finds(&lab, "deadlock", "a.lock");
+    let text = lab.sampler("report out.sampler -f text").ok().stdout;
+    assert!(
+        text.contains("Top waits") && !text.contains("[idle]"),
+        "{text}"
+    );
+
+    let target = lab.start(&["sh", "-c", "(sleep 1000 &) | cat"]);
+    dump(&lab, &target);
+    lab.attach(&target, "-d 1");
+    assert_finds(&lab, "hang", "pipe written by sleep (");
+    assert_finds(
+        &lab,
+        "hang",
+        &format!("sampler attach --pid {},", target.pid()),
+    );
+    let text = lab
+        .sampler(&format!("dump -p {}", target.pid()))
+        .ok()
+        .stdout;
+    assert!(
+        text.contains(", not a target)") && !text.contains("Deadlock"),
+        "{text}"
+    );
+}
+
+#[test]
+fn the_critical_path_of_a_build_follows_its_dependencies() {
+    let lab = Lab::new();
+    lab.build("waits/step", &[]);
+    let script =
+        "./step beside 0.9 sleep & (./step first 0.8 sleep; ./step second 0.8 sleep) & wait
+        ./step last 0.4 sleep";
+    record_script(&lab, "--critical-path --group-by command", script);
+    let stacks = lab.stacks("out.folded");
+    let time = |step: &str| stacks.count(&["sh script", &format!("step {step} sleep"), "download"]);
+    assert!(
+        time("first 0.8") > 60 && time("second 0.8") > 60 && time("last 0.4") > 25,
+        "{stacks:?}"
+    );
+    assert_eq!(time("beside 0.9"), 0);
+    let elapsed = lab.json("stats.json")["duration_ns"].as_u64().unwrap() / 10_000_000;
+    assert!(
+        stacks.total().abs_diff(elapsed) <= 10,
+        "{elapsed}: {stacks:?}"
+    );
+}
+
+#[test]
+fn secrets_stay_out_of_the_capture() {
+    let lab = Lab::new();
+    let run = |options: &str| {
+        let command = "sh -c 'sleep 0.3; :' plain --password=hunter2 db://me:hunter2@host";
+        lab.shell(&format!(
+            "$SAMPLER run -o out.sampler {options} -- {command}"
+        ))
+        .ok();
+        let report = "report out.sampler --group-by command -o p.txt -o p.folded -o p.trace.json";
+        lab.sampler(report).ok();
+        ["p.txt", "p.folded", "p.trace.json"]
+            .map(|name| lab.read(name))
+            .concat()
+    };
+    let masked = run("");
+    assert!(
+        masked.contains("plain --password=***") && !masked.contains("hunter2"),
+        "{masked}"
+    );
+    let bare = run("--no-arguments");
+    assert!(
+        !bare.contains("plain") && !bare.contains("sleep 0.3") && bare.contains("sh;sleep;"),
+        "{bare}"
+    );
+}
+
+#[test]
+fn a_changed_title_is_recorded() {
+    let lab = Lab::new();
+    lab.write(
+        "title.c",
+        "#include <string.h>\n#include <unistd.h>\nint main(int n, char **words) {
+        usleep(400000); strcpy(words[0], \"db: SELECT\"); usleep(400000); }",
+    );
+    lab.run(&["cc", "title.c", "-o", "a_server"]).ok();
+    let (stacks, _) = lab.record("--group-by command", "./a_server");
+    assert!(
+        stacks.count(&["a_server"]) > 20 && stacks.count(&["db: SELECT"]) > 20,
+        "{stacks:?}"
+    );
+}
+
+#[test]
+fn waiting_for_a_cpu_is_told_from_running() {
+    let lab = Lab::new();
+    let (stacks, done) = lab.record("--mode cpu", &lab.build("waits/starved", &[]));
+    let [on_cpu, queued] = ["oncpu", "queued"].map(|mode| {
+        let done = lab
+            .sampler(&format!("report out.sampler --mode {mode} -o -"))
+            .ok();
+        Stacks::parse(&done.stdout).total()
+    });
+    assert_eq!(on_cpu + queued, stacks.total());
+    // Time for which the sampler or a hypervisor holds a thread is in neither of the kernel's counts.
+    let truth = (done.stdout.trim().parse::<f64>().unwrap() * 100.0) as u64;
+    assert!(
+        on_cpu * 10 > truth * 8 && queued > on_cpu,
+        "{on_cpu} {queued} {truth}"
+    );
+    assert_finds(&lab, "too_few_cpus", "1 CPU");
+    let text = lab.sampler("report out.sampler -f text").ok().stdout;
+    assert!(text.contains("[waiting for CPU]") && !lab.read("out.folded").contains("CPU]"));
+}
+
+#[test]
+#[ignore = "needs root and a writable cgroup hierarchy"]
+fn a_cgroup_quota_is_named() {
+    let lab = Lab::new();
+    let (hierarchy, limit) = match std::fs::exists("/sys/fs/cgroup/cpu/cpu.cfs_quota_us").unwrap() {
+        true => ("/sys/fs/cgroup/cpu", "echo 25000 >$G/cpu.cfs_quota_us"),
+        false => (
+            "/sys/fs/cgroup",
+            "echo +cpu >$G/../cgroup.subtree_control; echo 25000 >$G/cpu.max",
+        ),
+    };
+    let group = format!("{hierarchy}/sampler-quota-{}", std::process::id());
+    lab.build("waits/step", &[]);
+    let script = format!(
+        "set -e; G={group}; mkdir $G; {limit}; echo $$ >$G/cgroup.procs; exec ./step one 2"
+    );
+    record_script(&lab, "", &script);
+    std::fs::remove_dir(&group).unwrap();
+    assert_finds(
+        &lab,
+        "too_few_cpus",
+        &format!("the quota of {group} is 0.25 CPUs"),
+    );
+}
+
+#[test]
+#[ignore = "needs root"]
+fn peers_are_found_in_a_container_from_outside() {
+    let lab = Lab::new();
+    let program = lab.build("waits/service", &[]);
+    lab.record(
+        "",
+        &format!("unshare --net --pid --fork {program} unix read"),
+    );
+    assert_reaches(&lab, &["ask_server", "slow_query"]);
+}
