@@ -350,3 +350,21 @@ fn add(total: &mut u64, more: u64) {
 fn sum(numbers: impl Iterator<Item = u64>) -> u64 {
     numbers.fold(0, u64::saturating_add)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn three_warnings_are_printed_and_no_alarm_is_lost() {
+        let words = |text: &str| text.split(' ').map(str::to_owned).collect();
+        let summary = Summary {
+            alarms: words("a b c d"),
+            warnings: words("a b c d e f"),
+            ..Summary::default()
+        };
+        let last = "c; also d (and 2 more, which --stats lists)";
+        assert_eq!(summary.chief_warnings(false), ["a", "b", last]);
+        assert_eq!(summary.chief_warnings(true), ["a", "b", "c; also d"]);
+    }
+}

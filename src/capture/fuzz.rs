@@ -11,14 +11,17 @@ use prost::encoding::{self, WireType};
 use super::Reader;
 use super::chunk::{self, HEADER_SIZE, Header, PREAMBLE_SIZE};
 use crate::export::Format;
-use crate::profile::{GroupBy, Input, Mode, Profile, View};
+use crate::profile::{Audience, GroupBy, Input, Mode, Profile, View};
 use crate::symbolize::{self, Symbolizer};
 
-const SOUND: &[u8] = include_bytes!("../../fixtures/captures/v1-x86_64.sampler");
+const SOUND: [&[u8]; 2] = [
+    include_bytes!("../../fixtures/captures/v1-x86_64.sampler"),
+    include_bytes!("../../fixtures/captures/v1-waits.sampler"),
+];
 const EDGES: [u64; 7] = [0, 1, 1 << 31, (1 << 32) - 1, 1 << 53, 1 << 63, u64::MAX];
 
-fn plain_records() -> Vec<u8> {
-    let (mut rest, mut plain) = (&SOUND[PREAMBLE_SIZE..], Vec::new());
+fn plain_records(capture: &[u8]) -> Vec<u8> {
+    let (mut rest, mut plain) = (&capture[PREAMBLE_SIZE..], Vec::new());
     while let Some(header) = Header::parse(rest) {
         let (packed, after) = rest[HEADER_SIZE..].split_at(header.packed_size);
         plain.extend(header.unpack(packed).unwrap());
@@ -68,14 +71,24 @@ fn mutated(mut bytes: &[u8], rarity: u32, depth: u32, random: &mut Rng) -> Optio
 }
 
 fn any_view(random: &mut Rng) -> View {
-    let groups = [GroupBy::Thread, GroupBy::Tid, GroupBy::None];
+    let groups = [
+        GroupBy::Thread,
+        GroupBy::Tid,
+        GroupBy::Command,
+        GroupBy::None,
+    ];
+    let modes = [Mode::Wall, Mode::Blocked, Mode::OnCpu];
     View {
-        mode: random.choice([Mode::Wall, Mode::Blocked]).unwrap(),
+        mode: random.choice(modes).unwrap(),
         group_by: random.choice(groups).unwrap(),
         from: random.bool().then_some(Duration::from_millis(300)),
         lines: random.bool(),
         reverse: random.bool(),
         blame: random.bool(),
+        critical_path: random.u8(..4) == 0,
+        audience: random
+            .choice([Audience::Programs, Audience::People])
+            .unwrap(),
         timeline: true,
         ..View::default()
     }
@@ -84,12 +97,15 @@ fn any_view(random: &mut Rng) -> View {
 #[test]
 fn no_records_make_a_report_panic() {
     let rounds = std::env::var("FUZZ_ROUNDS").map_or(100, |it| it.parse().unwrap());
-    let (plain, mut symbolizer) = (plain_records(), Symbolizer::new(Default::default()));
+    let (plain, mut symbolizer) = (
+        SOUND.map(plain_records),
+        Symbolizer::new(Default::default()),
+    );
     let (mut room, mut with_samples) = (vec![0; 1 << 18], 0);
     for seed in 0..rounds {
         let random = &mut Rng::with_seed(seed);
         let rarity = random.choice([10, 50, 300]).unwrap();
-        let records = mutated(&plain, rarity, 0, random).unwrap();
+        let records = mutated(&plain[seed as usize % plain.len()], rarity, 0, random).unwrap();
         let mut file = crate::sys::files::scratch().unwrap();
         file.write_all(&[chunk::preamble(), chunk::pack(0, &records)].concat())
             .unwrap();

@@ -5,6 +5,7 @@ use std::net::TcpListener;
 use std::sync::mpsc::{Receiver, channel};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use flate2::read::GzDecoder;
 use serde_json::{Value, json};
 
 use crate::capture::{reported, with_fixture};
@@ -87,6 +88,24 @@ fn a_capture_is_sent_with_labels_and_credentials() {
     let labels = labels.map(|(name, value)| json!({"name": name, "value": value}));
     assert_eq!(request.body["series"][0]["labels"], json!(labels));
     assert_eq!(lab.files(), ["v1.sampler"]);
+}
+
+#[test]
+fn no_argument_is_sent() {
+    let (lab, (url, requests)) = (Lab::new(), stand_in(&[]));
+    let options = format!("--push {url} --blame --group-by command -o out.folded");
+    let arguments = format!("run {options} -- sh -c 'sleep 0.31415 | cat' private");
+    lab.shell(&line("", &arguments)).ok();
+    let (request, mut pprof) = (requests.try_recv().unwrap(), Vec::new());
+    let packed = request.pprof();
+    GzDecoder::new(&packed[..]).read_to_end(&mut pprof).unwrap();
+    let sent = format!("{}{}", String::from_utf8_lossy(&pprof), request.body);
+    assert!(lab.read("out.folded").contains("sleep 0.31415"));
+    assert!(sent.contains("[pipe written by sleep]"), "{sent}");
+    assert!(
+        !sent.contains("31415") && !sent.contains("private"),
+        "{sent}"
+    );
 }
 
 #[test]

@@ -176,6 +176,21 @@ fn top_shows_functions_and_threads_and_obeys_its_keys() {
 }
 
 #[test]
+fn top_scrolls_and_says_who_is_waited_for() {
+    let lab = Lab::new();
+    let crowd = lab.build("cost/crowd", &[]);
+    let target = lab.start_ready(&["sh", "-c", &format!("{crowd} 60 0 600 | cat")]);
+    let mut terminal = Terminal::open(&lab);
+    terminal.enter(&format!("$SAMPLER top -p {}\n", target.pid()), "63 threads");
+    terminal.enter("", "child ");
+    terminal.enter("\t\x1b[F", "blocked");
+    wait_until("only the last thread is shown", || {
+        terminal.screen().contents().matches("blocked").count() == 1
+    });
+    terminal.enter("\x1b[H", "child ");
+}
+
+#[test]
 fn top_restores_the_terminal_however_it_ends() {
     let lab = Lab::new();
     for ending in ["key", "signal", "target"] {

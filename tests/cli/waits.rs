@@ -207,6 +207,7 @@ fn only_waits_that_nothing_else_can_end_are_a_deadlock() {
     for (words, deadlocks) in [
         (&[&stuck, "locks"][..], 1),
         (&[&stuck, "forgotten"], 1),
+        (&[&stuck, "flooded"], 1),
         (&[&stuck, "idle"], 0),
         (&[&stuck, "timed"], 0),
         (&[&full_pipe], 1),
