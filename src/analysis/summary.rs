@@ -74,13 +74,14 @@ struct Ring {
 
 impl Summary {
     pub fn measure(&mut self, inputs: &[Input], profile: &Profile) {
+        let mut advice = Vec::new();
         for input in inputs {
             if let Input::Recording(recording) = input {
                 self.add_tasks(recording);
                 self.add_costs(recording);
                 self.alarms.extend(recording.costs.disturbance_warnings());
                 self.warnings.extend(recording.warnings.iter().cloned());
-                self.warnings.extend(symbolize::advice(recording));
+                advice.extend(symbolize::advice(recording));
             }
         }
         let emptiness = profile.emptiness.iter().cloned();
@@ -94,8 +95,10 @@ impl Summary {
         (self.period_ns, self.duration_ns) = (profile.period_ns, profile.duration_ns);
         (self.samples, self.idle_samples) = (profile.total(), profile.idle_total());
         self.warnings.extend(profile.warnings().iter().cloned());
-        self.warn_of_stacks();
+        // Only the first few are printed, and what was lost matters more than what has no name.
         self.warn_of_losses();
+        self.warn_of_stacks();
+        self.warnings.append(&mut advice);
         let idle = percent(self.idle_samples, self.samples);
         if idle > DOMINANT_PERCENT && self.idle_samples < self.samples {
             let threads = counted(profile.idle_thread_count as u64, "thread");

@@ -28,7 +28,7 @@ impl Ticker {
             searches: SearchBudgets::default(),
             counters: Budget::new(1000, MILLISECOND),
             next_counters_at: 0,
-            titles: Budget::new(200, 50 * MILLISECOND),
+            titles: Budget::of_cpu_time(200, 50 * MILLISECOND),
             cpu_limits: CpuLimits::default(),
         }
     }

@@ -62,15 +62,21 @@ pub fn is_own(function: &str, module: Option<&Module>) -> bool {
         let name = module.file_name();
         module.is_c_library() || LIBRARIES.iter().any(|start| name.starts_with(start))
     };
-    let function = function.trim_start_matches(['<', '&']);
+    let function = without_type_prefix(function);
     !module.is_some_and(is_library)
         && function != "_start"
         && !NAMESPACES.iter().any(|start| function.starts_with(start))
 }
 
+/// A Rust method such as `<&dyn core::Fn as ...>::call` belongs to the crate of its type.
+fn without_type_prefix(function: &str) -> &str {
+    let function = function.trim_start_matches(['<', '&']);
+    (function.trim_start_matches("mut ")).trim_start_matches("dyn ")
+}
+
 /// For a function that only calls others.
 pub fn is_entry_point(function: &str, module: Option<&Module>) -> bool {
-    let function = function.trim_start_matches(['<', '&']);
+    let function = without_type_prefix(function);
     let is_nameless_start = module.is_some_and(|it| it.is_c_library() && function.contains("+0x"));
     let is_listed = |start: &&str| match function.strip_prefix(start) {
         Some(rest) if start.ends_with([':', '_']) || start.contains("start_main") => {

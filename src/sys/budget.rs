@@ -10,6 +10,8 @@ pub struct Budget {
     burst_ns: u64,
     /// When all that was spent will have been earned.
     repaid_at: u64,
+    /// Measures the work.
+    clock: fn() -> u64,
 }
 
 impl Budget {
@@ -18,6 +20,16 @@ impl Budget {
             parts,
             burst_ns,
             repaid_at: 0,
+            clock: clock::now,
+        }
+    }
+
+    /// At two more system calls each time, work is not charged for its waits for a CPU. That matters
+    /// where one such wait would use up the credit of seconds.
+    pub fn of_cpu_time(parts: u64, burst_ns: u64) -> Self {
+        Self {
+            clock: clock::own_thread_cpu,
+            ..Self::new(parts, burst_ns)
         }
     }
 
@@ -27,8 +39,9 @@ impl Budget {
         if self.repaid_at > began + self.burst_ns * self.parts {
             return None;
         }
-        let result = work();
-        self.repaid_at = self.repaid_at.max(began) + (clock::now() - began) * self.parts;
+        let (before, result) = ((self.clock)(), work());
+        let cost = (self.clock)().saturating_sub(before);
+        self.repaid_at = self.repaid_at.max(began) + cost * self.parts;
         Some(result)
     }
 }

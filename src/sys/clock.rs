@@ -46,6 +46,10 @@ pub fn own_cpu() -> u64 {
     read(ClockId::CLOCK_PROCESS_CPUTIME_ID).unwrap_or(0)
 }
 
+pub fn own_thread_cpu() -> u64 {
+    read(ClockId::CLOCK_THREAD_CPUTIME_ID).unwrap_or(0)
+}
+
 fn read(clock: ClockId) -> Option<u64> {
     Some(Duration::from(clock.now().ok()?).as_nanos() as u64)
 }

@@ -4,15 +4,17 @@ use super::{Moment, Peer, Via, WaitGraph};
 use crate::model::recording::Span;
 
 /// A thread in the background spends at most one part in so many on anything but its timer.
-const PARTS: u64 = 20;
+const PARTS: u64 = 10;
 
 #[derive(Clone, Copy, Default)]
 struct Tally {
     all: u64,
-    /// Running, in a wait that another ends, or being waited for.
+    /// On a CPU, in a wait that another ends, or being waited for.
     busy: u64,
     /// It waits for a lock or for room in a pipe, or holds up a thread that does.
     is_stuck: bool,
+    /// The stack of its latest wait for its timer.
+    timer_node: Option<u32>,
 }
 
 impl WaitGraph<'_> {
@@ -24,11 +26,22 @@ impl WaitGraph<'_> {
     /// By thread: whether it never ran, or only its timer wakes it, and it holds nobody up.
     pub fn background_threads(&self) -> Vec<bool> {
         let mut tallies = vec![Tally::default(); self.recording.threads.len()];
-        for span in &self.recording.spans {
-            tallies[span.thread as usize].all += u64::from(span.periods);
+        for (place, span) in (0..).zip(&self.recording.spans) {
+            let own = &mut tallies[span.thread as usize];
+            own.all += u64::from(span.periods);
+            // On a busy machine it takes a while to get out of the call.
+            let is_waking = own.timer_node == Some(span.node)
+                && self.recording.activity(span).state().is_running();
+            if is_waking {
+                continue;
+            }
             let look =
                 |moment: &mut Moment| (self.link(span, moment), self.is_unwanted(span, moment));
-            for (ticks, (link, is_unwanted)) in Moment::split(span.ticks(), look) {
+            let unqueued = self.queued_ticks(place).end..span.ticks().end;
+            for (ticks, (link, is_unwanted)) in Moment::split(unqueued, look) {
+                if is_unwanted {
+                    tallies[span.thread as usize].timer_node = Some(span.node);
+                }
                 let peer = link.and_then(|link| match link.peer {
                     Peer::Thread(thread) => Some(thread),
                     _ => None,
@@ -46,21 +59,22 @@ impl WaitGraph<'_> {
         }
         let is_at_standstill = self.is_at_standstill();
         let threads = self.recording.threads.iter().zip(tallies);
-        Vec::from_iter(threads.map(|(thread, tally)| {
-            let is_main = thread.tid == self.recording.processes[thread.process as usize].pid;
-            match thread.ran {
-                true => !is_main && tally.busy * PARTS < tally.all,
-                false => !tally.is_stuck && !is_at_standstill,
-            }
+        Vec::from_iter(threads.map(|(thread, tally)| match thread.ran {
+            true => tally.busy * PARTS < tally.all,
+            false => !tally.is_stuck && !is_at_standstill,
         }))
     }
 
     /// Whether only its timer ends a wait, or nothing ever does.
     fn is_unwanted(&self, span: &Span, moment: &mut Moment) -> bool {
+        let process = self.process_id(span.thread);
+        // A main thread's sleep is its process's work. So is any wait of the job's own main thread.
+        let is_work = self.family.main_thread(process) == Some(span.thread)
+            && (!self.is_idle(span) || self.family.life(process).parent.is_none());
         let is_endless = self.recording.activity(span).lock.is_some() && self.is_last(span);
         let has_timer = self
             .awaited(span)
             .is_some_and(|it| it.has_timeout || is_endless);
-        has_timer && self.wake(span, moment).is_none()
+        !is_work && has_timer && self.wake(span, moment).is_none()
     }
 }

@@ -1,4 +1,4 @@
-//! At most three sentences that say where the time went, and why. docs/waits.md states each rule.
+//! At most three sentences that say where the time went, and why. docs/findings.md has the rules.
 
 mod hangs;
 mod peers;

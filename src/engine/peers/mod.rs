@@ -30,7 +30,7 @@ use crate::sys::proc::Task;
 
 /// The search and the looks at sets may each take one part in so many of a CPU.
 const PARTS: u64 = 200;
-const BURST: u64 = 40 * MILLISECOND;
+const BURST: u64 = 80 * MILLISECOND;
 const MOST_SEARCHES: usize = 1 << 16;
 const MOST_HOLDERS: usize = 16;
 /// A file is forgotten so long after its last wait.
@@ -93,7 +93,7 @@ struct Unfound {
 
 impl Peers {
     pub fn new(is_once: bool) -> Self {
-        let budget = Budget::new(if is_once { 0 } else { PARTS }, BURST);
+        let budget = Budget::of_cpu_time(if is_once { 0 } else { PARTS }, BURST);
         Self {
             searches: FxHashMap::default(),
             watchers: FxHashMap::default(),
