@@ -77,7 +77,7 @@ impl Summary {
         let mut advice = Vec::new();
         for input in inputs {
             if let Input::Recording(recording) = input {
-                self.add_tasks(recording);
+                self.max_depth = self.max_depth.max(recording.header.max_depth);
                 self.add_costs(recording);
                 self.alarms.extend(recording.costs.disturbance_warnings());
                 self.warnings.extend(recording.warnings.iter().cloned());
@@ -91,6 +91,8 @@ impl Summary {
         }
         self.warnings.splice(..0, self.alarms.iter().cloned());
         self.add_stacks(profile);
+        let families = profile.graphs.iter().map(|graph| &graph.family);
+        self.processes = sum(families.map(|it| it.lives[1..].len() as u64));
         (self.threads, self.findings) = (profile.thread_count as u64, findings(profile));
         (self.period_ns, self.duration_ns) = (profile.period_ns, profile.duration_ns);
         (self.samples, self.idle_samples) = (profile.total(), profile.idle_total());
@@ -109,12 +111,6 @@ impl Summary {
         }
         let mut seen = BTreeSet::new();
         self.warnings.retain(|warning| seen.insert(warning.clone()));
-    }
-
-    fn add_tasks(&mut self, recording: &Recording) {
-        let pids: BTreeSet<_> = recording.processes[1..].iter().map(|it| it.pid).collect();
-        self.processes += pids.len() as u64;
-        self.max_depth = self.max_depth.max(recording.header.max_depth);
     }
 
     fn add_stacks(&mut self, profile: &Profile) {

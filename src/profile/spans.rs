@@ -247,18 +247,21 @@ impl<'a> Summer<'_, 'a> {
 
     fn finish(self, window: Range<Tick>) {
         let (profile, recording) = (self.profile, self.graph.recording);
-        // An exec keeps its thread's id.
-        let (mut tids, mut idle_tids) = (FxHashSet::default(), FxHashSet::default());
-        for (state, thread) in self.threads.iter().zip(&recording.threads).skip(1) {
+        let (mut all, mut idle) = (FxHashSet::default(), FxHashSet::default());
+        for ((id, state), thread) in (0..).zip(&self.threads).zip(&recording.threads).skip(1) {
+            // A main thread goes on through an exec, and a long job uses each tid many times.
+            let is_main = thread.tid == recording.process_of(id).pid;
+            let life = self.graph.family.life_id(thread.process);
+            let identity = (life, (!is_main).then_some(id));
             let is_in_window =
                 thread.start < window.end && thread.end.is_none_or(|it| it >= window.start);
             if state.shown || is_in_window && profile.view.includes(&thread.name, thread.ran) {
-                tids.insert(thread.tid);
+                all.insert(identity);
             }
-            idle_tids.extend((state.shown && !thread.ran).then_some(thread.tid));
+            idle.extend((state.shown && !thread.ran).then_some(identity));
         }
-        profile.thread_count += tids.len();
-        profile.idle_thread_count += idle_tids.len();
+        profile.thread_count += all.len();
+        profile.idle_thread_count += idle.len();
         if self.pieces >= MOST_PIECES {
             let warning = "there are too many waits to follow them all; use --from and --to";
             profile.warn(warning.to_owned());

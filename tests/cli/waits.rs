@@ -288,6 +288,20 @@ fn the_critical_path_of_a_build_follows_its_dependencies() {
 }
 
 #[test]
+fn time_in_many_processes_is_not_put_down_to_one() {
+    let lab = Lab::new();
+    lab.build("waits/step", &[]);
+    record_script(
+        &lab,
+        "",
+        "for i in 1 2 3 4 5 6 7 8; do ./step $i 0.2 sleep; done",
+    );
+    assert_finds(&lab, "sleep", "through 8 processes, waits");
+    let stats = lab.json("stats.json");
+    assert!(stats["processes"] == 9 && stats["threads"] == 9, "{stats}");
+}
+
+#[test]
 fn secrets_stay_out_of_the_capture() {
     let lab = Lab::new();
     let run = |options: &str| {

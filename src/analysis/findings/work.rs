@@ -1,8 +1,8 @@
 //! What the critical path is made of: waiting for a CPU, one step of a build, or one function.
 
-use indexmap::IndexMap;
+use indexmap::{IndexMap, IndexSet};
 
-use super::{Evidence, Finding, Kind, in_function};
+use super::{Evidence, Finding, Kind};
 use crate::model::Tick;
 use crate::model::recording::Span;
 use crate::model::words::counted;
@@ -183,36 +183,43 @@ impl Evidence<'_, '_> {
 
     /// One function that runs, or that sleeps or waits for a disk.
     fn functions(&self, path: &[Step]) -> Vec<Finding> {
-        let graph = self.graph;
-        let mut times = IndexMap::<_, (u64, &Step)>::new();
-        for step in path
-            .iter()
-            .filter(|step| !graph.is_idle(graph.span(step.place)))
-        {
-            let span = graph.span(step.place);
-            let key = (self.function(span), self.is_running(span));
-            times.entry(key).or_insert((0, step)).0 += step.ticks.len() as u64 - self.queued(step);
+        let mut by_function = IndexMap::<_, Vec<&Step>>::new();
+        for step in path {
+            let span = self.graph.span(step.place);
+            if let Some(function) = self.function(span).filter(|_| !self.graph.is_idle(span)) {
+                let key = (function, self.is_running(span));
+                by_function.entry(key).or_default().push(step);
+            }
         }
-        let finding = |((function, is_running), (periods, step)): (
-            (Option<std::rc::Rc<str>>, bool),
-            (u64, &Step),
-        )| {
-            let (span, function) = (
-                graph.span(step.place),
-                function.filter(|_| self.is_notable(periods))?,
-            );
-            let (who, share) = (self.who(span.thread, step.ticks.start), self.share(periods));
-            let place = in_function(Some(&function));
-            let (kind, text) = match is_running {
-                true => (Kind::Hot, format!("{who} runs for {share}{place}")),
-                false => (
-                    Kind::Sleep,
-                    format!("{who} waits {share}{place}, on {}", graph.describe(span)),
-                ),
-            };
-            self.finding(kind, periods, Some(&function), text)
+        let findings = by_function.iter();
+        (findings.filter_map(|((function, _), steps)| self.function_finding(function, steps)))
+            .collect()
+    }
+
+    fn function_finding(&self, function: &str, steps: &[&Step]) -> Option<Finding> {
+        let queued = steps.iter().map(|step| self.queued(step)).sum::<u64>();
+        let periods = periods(steps.iter().copied()) - queued;
+        self.is_notable(periods).then_some(())?;
+        let longest = steps.iter().max_by_key(|step| step.ticks.len())?;
+        let span = self.graph.span(longest.place);
+        let threads =
+            IndexSet::<u32>::from_iter(steps.iter().map(|it| self.graph.span(it.place).thread));
+        let processes =
+            IndexSet::<u32>::from_iter(threads.iter().map(|&it| self.graph.process_id(it)));
+        let who = match (processes.len(), threads.len()) {
+            (_, 1) => self.who(span.thread, longest.ticks.start),
+            (1, count) => format!("the critical path, through {count} threads,"),
+            (count, _) => format!("the critical path, through {count} processes,"),
         };
-        times.into_iter().filter_map(finding).collect()
+        let (share, wait) = (self.share(periods), self.graph.describe(span));
+        let (kind, text) = match self.is_running(span) {
+            true => (Kind::Hot, format!("{who} runs for {share} in {function}")),
+            false => (
+                Kind::Sleep,
+                format!("{who} waits {share} in {function}, on {wait}"),
+            ),
+        };
+        self.finding(kind, periods, Some(function), text)
     }
 }
 
