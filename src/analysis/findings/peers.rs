@@ -20,8 +20,14 @@ struct Cause<'a> {
     wait: Wait<'a>,
     waiters: IndexSet<u32>,
     pipe_ends: IndexSet<FileWait>,
-    /// By the function in which the chain ends, or else in which it begins.
-    ticks: IndexMap<(Option<Rc<str>>, bool), Vec<Range<Tick>>>,
+    ticks: IndexMap<Place, Vec<Range<Tick>>>,
+}
+
+/// The function in which a chain ends, or else in which it begins.
+#[derive(PartialEq, Eq, PartialOrd, Ord, Hash)]
+struct Place {
+    function: Option<Rc<str>>,
+    is_peers: bool,
 }
 
 #[derive(Clone)]
@@ -72,13 +78,13 @@ impl<'a> Evidence<'_, 'a> {
             if let Via::File(end) = wait.link.via {
                 cause.pipe_ends.insert(end.file.kind());
             }
-            let function = (
-                self.function(wait.cause.unwrap_or(span)),
-                wait.cause.is_some(),
-            );
+            let place = Place {
+                function: self.function(wait.cause.unwrap_or(span)),
+                is_peers: wait.cause.is_some(),
+            };
             cause
                 .ticks
-                .entry(function)
+                .entry(place)
                 .or_default()
                 .push(wait.ticks.clone());
             if wait.ticks.len() > cause.wait.ticks.len() {
@@ -175,11 +181,11 @@ impl<'a> Evidence<'_, 'a> {
         } = cause.wait;
         let periods = covered(cause.ticks.values().flatten().cloned().collect());
         self.is_notable(periods).then_some(())?;
-        let functions = cause
+        let places = cause
             .ticks
             .into_iter()
-            .map(|(function, ticks)| (covered(ticks), function));
-        let (spent, (function, is_peers)) = functions.max()?;
+            .map(|(place, ticks)| (covered(ticks), place));
+        let (spent, Place { function, is_peers }) = places.max()?;
         let function = function.as_deref();
         let (place, share) = (in_function(function), self.share(periods));
         let (waits, caller) = match cause.waiters.len() {
