@@ -12,6 +12,8 @@ use crate::model::waits::{
 
 /// Whether an event loop's peer is at work depends on that one's peers, down to this depth.
 const DEEPEST_JUDGEMENT: u32 = 2;
+/// A first answer that is revised within so many ticks was incomplete.
+const SEARCH_TICKS: Tick = 3;
 
 pub struct Files<'a> {
     histories: FxHashMap<AwaitedFile, Vec<Entry<'a>>>,
@@ -40,10 +42,7 @@ impl<'a> Files<'a> {
         let mut histories = FxHashMap::<_, Vec<Entry>>::default();
         for end in &recording.other_ends {
             let history = histories.entry(end.file).or_default();
-            // The search finds the addresses first, and then one holder after another.
-            let is_superseded = |it: &mut Entry| it.tick >= end.tick;
-            let is_premature = history.len() == 1 && history[0].end.holders.is_empty();
-            history.pop_if(|last| is_premature || is_superseded(last));
+            history.pop_if(|last| last.tick >= end.tick);
             history.push(Entry {
                 tick: history
                     .last()
@@ -53,7 +52,14 @@ impl<'a> Files<'a> {
                 users_vary: false,
             });
         }
-        histories.values_mut().for_each(|it| fill_in_users(it));
+        for history in histories.values_mut() {
+            let pairs = history.windows(2);
+            let premature = pairs
+                .take_while(|it| is_premature(it[0].end, it[1].end))
+                .count();
+            history.drain(..premature);
+            fill_in_users(history);
+        }
         let mut files = Self {
             histories,
             servers: FxHashMap::default(),
@@ -84,6 +90,14 @@ impl<'a> Files<'a> {
     pub fn other_end(&self, file: &AwaitedFile, moment: &mut Moment) -> Option<&'a OtherEnd> {
         Some(self.entry(file, moment)?.end)
     }
+}
+
+/// The search finds the addresses first, and then one holder after another. A new connection's are
+/// those of its listener, which any process that the server has forked may hold.
+fn is_premature(first: &OtherEnd, next: &OtherEnd) -> bool {
+    let is_early = first.file.is_socket() && next.tick.saturating_sub(first.tick) <= SEARCH_TICKS;
+    let has_grown = first.peer != next.peer || first.holders.len() < next.holders.len();
+    first.holders.is_empty() || is_early && has_grown && !next.holders.is_empty()
 }
 
 fn fill_in_users(history: &mut [Entry]) {
