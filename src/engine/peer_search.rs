@@ -36,7 +36,10 @@ impl PeerSearch {
         (job.peers.news.drain(..)).for_each(|news| job.channel.send(news));
         send_wakes(job, tick);
         let mut suspects = Vec::from_iter(job.wakes.suspects.drain(..));
-        for pid in std::mem::take(&mut job.peers.unexplained) {
+        let mut processes = std::mem::take(&mut job.peers.unexplained);
+        processes.retain(|&pid| job.process(pid).is_some_and(|it| it.threads.len() > 1));
+        processes.append(&mut job.peers.unsearched);
+        for pid in processes {
             suspects.extend(self.possible_users(job, pid, now).into_iter().flatten());
         }
         for tid in suspects {
@@ -48,7 +51,6 @@ impl PeerSearch {
     }
 
     fn possible_users(&mut self, job: &mut Job, pid: Pid, now: u64) -> Option<Vec<Pid>> {
-        job.process(pid).filter(|it| it.threads.len() > 1)?;
         let (until, gap) = self.rests.entry(pid).or_insert((0, WATCH_GAP));
         (now >= *until).then(|| (*until, *gap) = (now + *gap, (*gap * 2).min(30 * SECOND)))?;
         self.rests.retain(|&pid, _| job.has_process(pid));

@@ -3,6 +3,7 @@
 
 use std::collections::VecDeque;
 
+use indexmap::IndexSet;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::model::Pid;
@@ -26,6 +27,8 @@ pub struct Descriptors {
     /// Tables that may be out of date.
     stale: FxHashSet<Pid>,
     due: VecDeque<Pid>,
+    /// Descriptors of large tables that are in use, and have yet to be read.
+    used: IndexSet<(Pid, i32)>,
     /// Large tables, and processes that are not targets.
     background: VecDeque<Pid>,
     /// Files that have been opened or closed since this was last emptied.
@@ -74,6 +77,19 @@ impl Descriptors {
         self.stale.insert(pid);
     }
 
+    /// A large table takes seconds to read within the budget, and few of its descriptors are at work.
+    pub fn note_use(&mut self, pid: Pid, fd: i32) {
+        let is_unread = |table: &Table| table.open.len() > LARGE && !table.open.contains_key(&fd);
+        if self.used.len() < LIKELY && self.tables.get(&pid).is_some_and(is_unread) {
+            self.used.insert((pid, fd));
+        }
+    }
+
+    pub fn large_targets(&self) -> impl Iterator<Item = Pid> {
+        let tables = self.tables.iter();
+        tables.filter_map(|(&pid, it)| (it.is_target && it.open.len() > LARGE).then_some(pid))
+    }
+
     pub fn is_target(&self, pid: Pid) -> bool {
         self.tables.get(&pid).is_some_and(|table| table.is_target)
     }
@@ -118,6 +134,10 @@ impl Descriptors {
 
     /// Reads a little of a table that is due. Returns whether there was one.
     pub fn read_due(&mut self, now: u64) -> bool {
+        if let Some((pid, fd)) = self.used.pop() {
+            self.read(pid, fd, now);
+            return true;
+        }
         let Some(pid) = self.due.pop_front() else {
             return false;
         };

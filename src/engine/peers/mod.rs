@@ -62,6 +62,8 @@ pub struct Peers {
     pub news: Vec<Observation>,
     /// Processes that hold an awaited file, and of whose threads none has been seen to use it.
     pub unexplained: Vec<Pid>,
+    /// Processes with many files, whose calls would tell sooner than their tables if they hold one.
+    pub unsearched: Vec<Pid>,
 }
 
 /// The search for one file's other end.
@@ -111,6 +113,7 @@ impl Peers {
             is_once,
             news: Vec::new(),
             unexplained: Vec::new(),
+            unsearched: Vec::new(),
         }
     }
 
@@ -135,6 +138,7 @@ impl Peers {
 
     /// A thread is in a call on a descriptor.
     pub fn note_use(&mut self, task: Task, fd: i32, file: Option<FileId>) {
+        self.descriptors.note_use(task.pid, fd);
         if self.users.note(task, fd, file, clock::now())
             && let Some(id) = file.or_else(|| self.descriptors.file(task.pid, fd))
         {
@@ -233,6 +237,8 @@ impl Peers {
         unfound.rest = (unfound.rest * 2).clamp(100 * MILLISECOND, LONGEST_REST);
         unfound.rests_until = now + unfound.rest;
         self.descriptors.queue_all(&waiters);
+        let large = self.descriptors.large_targets();
+        (self.unsearched).extend(large.filter(|pid| !waiters.contains(pid)));
         true
     }
 
