@@ -118,6 +118,9 @@ pub struct OtherEnd {
     /// There are too many to list.
     #[prost(bool, tag = "8")]
     pub has_more_holders: bool,
+    /// The connection has not been accepted, so the peer is the listener.
+    #[prost(bool, tag = "9")]
+    pub is_pending: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Enumeration)]

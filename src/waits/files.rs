@@ -1,13 +1,13 @@
 //! A wait on a pipe, a socket or a file lock leads to a process that holds it, and to the thread of
 //! that process for which there is evidence.
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{Link, Moment, Peer, Via, WaitGraph};
 use crate::model::Tick;
 use crate::model::recording::{Recording, Span};
 use crate::model::waits::{
-    Awaited, AwaitedFile, ChildWait, FileWait, Holder, OtherEnd, SocketRole,
+    Awaited, AwaitedFile, ChildWait, FileId, FileWait, Holder, OtherEnd, SocketRole,
 };
 
 /// Whether an event loop's peer is at work depends on that one's peers, down to this depth.
@@ -19,6 +19,8 @@ pub struct Files<'a> {
     histories: FxHashMap<AwaitedFile, Vec<Entry<'a>>>,
     /// By process: the thread that has waited for connections or requests, or `None` if several have.
     servers: FxHashMap<u32, Option<u32>>,
+    /// The listeners that one of those has held.
+    served: FxHashSet<FileId>,
 }
 
 struct Entry<'a> {
@@ -63,6 +65,7 @@ impl<'a> Files<'a> {
         let mut files = Self {
             histories,
             servers: FxHashMap::default(),
+            served: FxHashSet::default(),
         };
         for span in &recording.spans {
             if (recording.activity(span).awaited.as_ref()).is_some_and(|it| files.is_serving(it)) {
@@ -71,7 +74,24 @@ impl<'a> Files<'a> {
                 server.take_if(|server| *server != span.thread);
             }
         }
+        let is_server = |holder: &Holder| files.servers.contains_key(&holder.process);
+        let served = (recording.other_ends.iter())
+            .filter(|end| end.is_pending && end.holders.iter().any(is_server));
+        files.served = served.filter_map(|end| end.peer).collect();
         files
+    }
+
+    /// Any process that a server has forked may hold its listener. Whether this is such a one, since
+    /// somebody else is known to accept connections.
+    fn is_bystander(&self, end: &OtherEnd, holder: &Holder, process: u32) -> bool {
+        if !end.is_pending || holder.user != 0 || self.servers.contains_key(&process) {
+            return false;
+        }
+        let last = self.histories.get(&end.file).and_then(|it| it.last());
+        match last.filter(|it| !it.end.is_pending && !it.end.holders.is_empty()) {
+            Some(accepted) => accepted.end.holders.iter().all(|it| it.pid != holder.pid),
+            None => end.peer.is_some_and(|id| self.served.contains(&id)),
+        }
     }
 
     /// The first look at a set comes before its sockets' roles are known.
@@ -92,8 +112,7 @@ impl<'a> Files<'a> {
     }
 }
 
-/// The search finds the addresses first, and then one holder after another. A new connection's are
-/// those of its listener, which any process that the server has forked may hold.
+/// The search finds the addresses first, and then one holder after another.
 fn is_premature(first: &OtherEnd, next: &OtherEnd) -> bool {
     let is_early = first.file.is_socket() && next.tick.saturating_sub(first.tick) <= SEARCH_TICKS;
     let has_grown = first.peer != next.peer || first.holders.len() < next.holders.len();
@@ -190,6 +209,7 @@ impl<'a> WaitGraph<'a> {
         for (holder, &user) in end.holders.iter().zip(&entry.users) {
             let life = (holder.process != 0).then(|| self.family.life_id(holder.process));
             let process = life.and_then(|life| self.family.program(life, moment));
+            let process = process.filter(|&it| !self.files.is_bystander(end, holder, it));
             let is_user = |&user: &u32| {
                 user != 0 && user != span.thread && Some(self.process_id(user)) == process
             };

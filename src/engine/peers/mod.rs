@@ -331,6 +331,7 @@ impl Peers {
         let connection = search.connection.clone()?;
         let is_sought = search.is_direct || connection.role != SocketRole::Accepted;
         end.set_role(connection.role);
+        end.is_pending = connection.is_pending;
         end.peer = (connection.peer.filter(|_| is_sought)).map(|inode| FileId { inode, ..file.id });
         (end.name, end.addresses) = (connection.name, connection.addresses);
         Some(end)
