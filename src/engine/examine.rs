@@ -116,7 +116,7 @@ impl Look<'_> {
     /// Tells `wakes` where the thread is now, if it is blocked.
     fn note_look(&mut self, entry: Option<&KernelEntry>) -> Option<()> {
         let (job, tid) = (&mut *self.job, self.task.tid);
-        let switches = job.account(tid)?.count().switches;
+        let count = job.account(tid)?.count();
         let is_first = job.thread(tid)?.snapshots.latest().is_none();
         // It had not run by the tick before.
         let last_seen = if is_first {
@@ -125,7 +125,7 @@ impl Look<'_> {
             job.schedule.time_of(self.tick.saturating_sub(1))
         };
         let blocked = entry.map(|entry| (entry, Remote::of(tid)));
-        (job.wakes).note_look(self.task, blocked, switches, (self.tick, last_seen));
+        (job.wakes).note_look(self.task, blocked, count, (self.tick, last_seen));
         Some(())
     }
 
@@ -199,11 +199,11 @@ impl Look<'_> {
         let (is_back, has_run) = (thread.last_call.replace(entry), thread.has_run());
         if is_back {
             let account = self.job.account(tid)?;
-            let switches = account.count().switches;
+            let count = account.count();
             if !has_run {
                 account.forget_run();
             }
-            self.job.wakes.note_stop(tid, switches);
+            self.job.wakes.note_stop(tid, count);
         }
         self.note_look(Some(&entry));
         if let Some(call) = entry.call.filter(|_| state == State::Blocked) {

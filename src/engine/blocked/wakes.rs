@@ -2,7 +2,8 @@
 //!
 //! The waker's call is seen if that thread is guarded. Otherwise there is this much: a private futex
 //! that didn't time out was woken by a thread of its process, which must have run at that time. If
-//! only one did, it was that one.
+//! only one did, it was that one. That time can be well before the waiter is seen to have run: it may
+//! have waited for a CPU, and so may each thread in a chain of wakes.
 
 use std::collections::VecDeque;
 
@@ -13,12 +14,14 @@ use crate::model::observation::Woken;
 use crate::model::{Pid, Tick};
 use crate::sys::clock::{self, SECOND};
 use crate::sys::memory::Remote;
-use crate::sys::proc::{KernelEntry, Task};
+use crate::sys::proc::{KernelEntry, RunCount, Task};
 
 /// What a lock's word holds while it has waiters, in Rust, glibc and others.
 const CONTENDED: u32 = 2;
 /// A woken thread may wait so many ticks for a CPU before it is seen to have run.
 const SIGHTING_TICKS: Tick = 5;
+/// A wake that may be older than so many ticks is not inferred.
+const REMEMBERED_TICKS: Tick = 12;
 /// The threads that might wake a word are watched so often, unless one is seen to three times.
 const MOST_WATCHES: u8 = 8;
 const MOST_WATCHED: usize = 8;
@@ -29,6 +32,9 @@ type Word = (Option<Pid>, u64);
 
 #[derive(Default)]
 pub struct Wakes {
+    period_ns: u64,
+    /// The latest tick whose looks are all done.
+    settled: Tick,
     waits: FxHashMap<Pid, FutexWait>,
     sightings: FxHashMap<Word, (Pid, Tick)>,
     /// Each is explained a tick later, when all who ran at its time are known.
@@ -47,13 +53,15 @@ struct FutexWait {
     /// The earliest time at which it can time out.
     deadline: u64,
     is_for_lock: bool,
-    /// The thread's count of turns on a CPU, which stays while the wait lasts.
-    switches: u64,
+    /// It stays while the wait lasts.
+    count: RunCount,
 }
 
 struct EndedWait {
     wait: FutexWait,
     tick: Tick,
+    /// The waker was seen to have run at this tick or a later one.
+    earliest: Tick,
     seen_waker: Option<Pid>,
     /// Of a lock: the last waiter to have taken it.
     taker: Option<Pid>,
@@ -62,7 +70,37 @@ struct EndedWait {
 struct Run {
     task: Task,
     tick: Tick,
-    has_exited: bool,
+    kind: RunKind,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum RunKind {
+    /// No thread of its process made it run.
+    Independent,
+    /// It is at most a link in a chain of wakes.
+    Woken,
+    Exit,
+}
+
+/// One process's runs, the latest first.
+#[derive(Default)]
+struct Runs<'a> {
+    woken: Vec<&'a Run>,
+    others: Vec<&'a Run>,
+}
+
+impl<'a> Runs<'a> {
+    /// Those that can have begun the chain which ended a wait, and the earliest tick of one.
+    fn origins(&self, ended: &EndedWait) -> (Vec<&'a Run>, Tick) {
+        let is_other = |run: &&Run| run.task.tid != ended.wait.task.tid;
+        let woken = self.woken.iter().copied();
+        let is_chain = (woken.take_while(|run| run.tick >= ended.earliest)).any(|it| is_other(&it));
+        let earliest = (ended.earliest).saturating_sub(if is_chain { SIGHTING_TICKS } else { 0 });
+        let recent = (self.others.iter().copied()).take_while(|run| run.tick >= earliest);
+        // The waiter may have woken the one that woke it.
+        let origins = recent.filter(|run| is_chain || is_other(run));
+        (origins.take(4 * MOST_WATCHED).collect(), earliest)
+    }
 }
 
 #[derive(Default)]
@@ -77,6 +115,13 @@ fn word_of(pid: Pid, address: u64, operation: u64) -> Word {
 }
 
 impl Wakes {
+    pub fn new(period_ns: u64) -> Self {
+        Self {
+            period_ns,
+            ..Self::default()
+        }
+    }
+
     /// A guarded thread is entering `futex`.
     pub fn note_call(&mut self, task: Task, [address, operation, ..]: [u64; 6], tick: Tick) {
         use libc::*;
@@ -99,7 +144,7 @@ impl Wakes {
         &mut self,
         task: Task,
         blocked: Option<(&KernelEntry, Remote)>,
-        switches: u64,
+        count: RunCount,
         (tick, began_after): (Tick, u64),
     ) {
         let wait = blocked.and_then(|(entry, remote)| {
@@ -112,35 +157,35 @@ impl Wakes {
                 since: tick,
                 deadline: deadline(operation as i32, timeout, remote, began_after),
                 is_for_lock: expected as u32 == CONTENDED,
-                switches,
+                count,
             })
         });
         let before = self.waits.get(&task.tid).copied();
-        if before
-            .zip(wait)
-            .is_some_and(|(old, new)| old.switches == new.switches)
-        {
+        if wait.is_some() && before.is_some_and(|old| old.count.switches == count.switches) {
             return;
         }
-        let is_woken = before.is_some_and(|before| self.end(before, tick, wait.map(|it| it.word)));
+        let is_woken = before.is_some_and(|before| {
+            let queued_ns = count.queued_ns.saturating_sub(before.count.queued_ns);
+            self.end(before, tick, queued_ns, wait.map(|it| it.word))
+        });
         match wait {
             Some(wait) => self.waits.insert(task.tid, wait),
             None => self.waits.remove(&task.tid),
         };
-        // One that was woken itself is at most a link in the chain. One that is new came too late.
-        if !is_woken && began_after != 0 {
-            let has_exited = false;
-            self.runs.push_back(Run {
-                task,
-                tick,
-                has_exited,
-            });
+        // One that is new came too late.
+        if began_after != 0 {
+            let kind = if is_woken {
+                RunKind::Woken
+            } else {
+                RunKind::Independent
+            };
+            self.runs.push_back(Run { task, tick, kind });
         }
     }
 
     /// A stop of ours has given a waiting thread a turn.
-    pub fn note_stop(&mut self, tid: Pid, switches: u64) {
-        (self.waits.get_mut(&tid).into_iter()).for_each(|wait| wait.switches = switches);
+    pub fn note_stop(&mut self, tid: Pid, count: RunCount) {
+        (self.waits.get_mut(&tid).into_iter()).for_each(|wait| wait.count = count);
     }
 
     pub fn note_exit(&mut self, task: Task, tick: Tick) {
@@ -150,27 +195,30 @@ impl Wakes {
             .retain(|it| !is_killed(it) || task.tid == task.pid);
         match self.waits.remove(&task.tid) {
             None => {
-                let has_exited = true;
-                self.runs.push_back(Run {
-                    task,
-                    tick,
-                    has_exited,
-                });
+                let kind = RunKind::Exit;
+                self.runs.push_back(Run { task, tick, kind });
             }
-            Some(wait) if task.tid == task.pid => drop(self.end(wait, tick, None)),
+            Some(wait) if task.tid == task.pid => drop(self.end(wait, tick, 0, None)),
             Some(wait) => drop(self.end(
                 FutexWait {
                     deadline: 0,
                     ..wait
                 },
                 tick,
+                0,
                 None,
             )),
         }
     }
 
     /// Returns whether somebody woke the thread.
-    fn end(&mut self, wait: FutexWait, tick: Tick, next_word: Option<Word>) -> bool {
+    fn end(
+        &mut self,
+        wait: FutexWait,
+        tick: Tick,
+        queued_ns: u64,
+        next_word: Option<Word>,
+    ) -> bool {
         let sighting = self.sightings.get(&wait.word);
         let is_early = clock::now() < wait.deadline;
         // An older call may have woken another, while this wait timed out.
@@ -186,53 +234,62 @@ impl Wakes {
             }
         }
         let is_woken = seen_waker.is_some() || is_early;
-        self.ended.extend(is_woken.then_some(EndedWait {
-            wait,
-            tick,
-            seen_waker,
-            taker,
-        }));
+        let queued_ticks = Tick::try_from(queued_ns.div_ceil(self.period_ns.max(1)));
+        self.ended.extend(
+            is_woken.then_some(EndedWait {
+                wait,
+                tick,
+                earliest: (self.settled.saturating_add(1))
+                    .saturating_sub(queued_ticks.unwrap_or(Tick::MAX).max(1)),
+                seen_waker,
+                taker,
+            }),
+        );
         is_woken
     }
 
     /// Explains the waits that ended before this tick.
     pub fn settle(&mut self, tick: Tick) -> Vec<Woken> {
         let ended = Vec::from_iter(self.ended.extract_if(.., |ended| ended.tick < tick));
-        let mut runs = FxHashMap::<Pid, Vec<&Run>>::default();
-        for run in self.runs.iter().filter(|_| !ended.is_empty()) {
-            runs.entry(run.task.pid).or_default().push(run);
+        let mut runs = FxHashMap::<Pid, Runs>::default();
+        for run in self.runs.iter().rev().filter(|_| !ended.is_empty()) {
+            let runs = runs.entry(run.task.pid).or_default();
+            match run.kind {
+                RunKind::Woken => runs.woken.push(run),
+                _ => runs.others.push(run),
+            }
         }
+        let oldest = self.settled.saturating_sub(REMEMBERED_TICKS);
         let woken = Vec::from_iter(ended.into_iter().map(|ended| {
             let FutexWait {
                 task, word, since, ..
             } = ended.wait;
-            let runs = runs.get(&task.pid).into_iter().flatten().copied();
-            let others = runs.filter(|run| run.task.tid != task.tid);
-            let others = others.filter(|run| run.tick.abs_diff(ended.tick) <= 1);
-            let others = Vec::from_iter(others.take(4 * MOST_WATCHED));
+            let (origins, earliest) = runs.entry(task.pid).or_default().origins(&ended);
             // The two words of a condition variable are neighbours.
             let history = self.histories.entry((word.0, word.1 & !7)).or_default();
             if ended.seen_waker.is_some() {
                 history.watches = history.watches.saturating_add(MOST_WATCHES / 3 + 1);
             } else if history.watches < MOST_WATCHES {
                 history.watches += 1;
-                let tids = others.iter().map(|run| run.task.tid).chain(ended.taker);
+                let tids = origins.iter().map(|run| run.task.tid).chain(ended.taker);
+                let tids = tids.filter(|&tid| tid != task.tid);
                 self.suspects
                     .extend(IndexSet::<Pid>::from_iter(tids).iter().take(MOST_WATCHED));
             }
-            let inferred = || ended.taker.or(word.0.and(only_waker(&others)));
+            let only = word.0.and(only_waker(&origins));
+            let inferred = ended
+                .taker
+                .or(only.filter(|&tid| tid != task.tid && earliest >= oldest));
             Woken {
                 waiter: task.tid,
                 ticks: since..ended.tick,
-                waker: ended.seen_waker.or_else(inferred),
+                waker: ended.seen_waker.or(inferred),
                 is_seen: ended.seen_waker.is_some(),
             }
         }));
-        while (self
-            .runs
-            .pop_front_if(|run| run.tick.saturating_add(1) < tick))
-        .is_some()
-        {}
+        self.settled = tick;
+        let oldest = tick.saturating_sub(REMEMBERED_TICKS);
+        while self.runs.pop_front_if(|run| run.tick < oldest).is_some() {}
         (self.sightings).retain(|_, (_, seen)| seen.saturating_add(SIGHTING_TICKS) > tick);
         if self.histories.len() > MOST_WORDS {
             self.histories.clear();
@@ -251,7 +308,7 @@ fn only_waker(runs: &[&Run]) -> Option<Pid> {
         tids.next().filter(|first| tids.all(|tid| tid == *first))
     };
     let are_all_known = runs.len() < 4 * MOST_WATCHED;
-    (only(|_| true).or_else(|| only(|run| run.has_exited))).filter(|_| are_all_known)
+    (only(|_| true).or_else(|| only(|run| run.kind == RunKind::Exit))).filter(|_| are_all_known)
 }
 
 fn deadline(operation: i32, timeout: u64, remote: Remote, began_after: u64) -> u64 {
@@ -274,9 +331,9 @@ mod tests {
     const PRIVATE: u64 = libc::FUTEX_PRIVATE_FLAG as u64;
 
     /// Each step is a tick. `1w` has thread 1 wait, `1l` on a lock, `1t` with a timeout that has
-    /// passed; `1r` has it run, `1k` wake the word, and `1x` exit.
+    /// passed; `1r` has it run, `1q` after three ticks of waiting for a CPU, `1k` wake the word, and `1x` exit.
     fn wakers(steps: &str) -> Vec<(Pid, Option<Pid>, bool)> {
-        let (mut wakes, mut woken, no_time) = (Wakes::default(), Vec::new(), [0u64; 2]);
+        let (mut wakes, mut woken, no_time) = (Wakes::new(10), Vec::new(), [0u64; 2]);
         for (step, tick) in steps.split('|').zip(0..) {
             for action in step.split_whitespace().map(str::as_bytes) {
                 let task = Task {
@@ -295,10 +352,15 @@ mod tests {
                     _ => None,
                 };
                 let blocked = entry.as_ref().map(|it| (it, Remote::of(Task::own().pid)));
+                let count = RunCount {
+                    run_ns: 0,
+                    queued_ns: if action[1] == b'q' { 30 } else { 0 },
+                    switches: tick.into(),
+                };
                 match action[1] {
                     b'k' => wakes.note_call(task, [64, PRIVATE | 1, 0, 0, 0, 0], tick),
                     b'x' => wakes.note_exit(task, tick),
-                    _ => wakes.note_look(task, blocked, tick.into(), (tick, 1)),
+                    _ => wakes.note_look(task, blocked, count, (tick, 1)),
                 }
             }
             woken.extend(wakes.settle(tick));
@@ -316,6 +378,10 @@ mod tests {
             ("a bystander",                "1w|||2r 3r 1r",              vec![(1, None, false)]),
             ("one that ran a tick before", "1w||2r|3r 1r",               vec![(1, None, false)]),
             ("one that ended",             "1w|||2x 3r 1r",              vec![(1, Some(2), false)]),
+            ("a waiter that is queued",    "1w||2r||3r 1q",              vec![(1, None, false)]),
+            ("the same, with one that ran", "1w||2r||1q",                vec![(1, Some(2), false)]),
+            ("all woken by one",           "1w 2w||||||||3r 1r 2r",      vec![(1, Some(3), false), (2, Some(3), false)]),
+            ("two that wake each other",   "1w||||||||2w||3r 1r 2r",     vec![(1, None, false), (2, None, false)]),
             ("a timeout",                  "1t|||2r 1t",                 vec![]),
             ("the last to take a lock",    "1l 2l|||3r 4r 1r|||4r 1r 2r", vec![(1, None, false), (2, Some(1), false)]),
         ] {

@@ -51,7 +51,7 @@ impl Job {
         Self {
             schedule: Schedule::new(settings.period_ns),
             peers: Peers::new(settings.once),
-            wakes: Wakes::default(),
+            wakes: Wakes::new(settings.period_ns),
             settings,
             channel,
             command: None,
