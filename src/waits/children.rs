@@ -7,6 +7,8 @@ use crate::model::waits::{Awaited, CHILD_NOTICE, ChildWait};
 
 /// Of the children that end later, so many are looked at.
 const MOST_CHILDREN: usize = 256;
+/// A parent that its child's end has woken looks blocked until it gets a CPU, for up to so many ticks.
+const LONGEST_WAKING: Tick = 5;
 
 impl<'a> WaitGraph<'a> {
     pub(super) fn child_link(
@@ -17,7 +19,7 @@ impl<'a> WaitGraph<'a> {
     ) -> Option<Link<'a>> {
         let (kind, end) = (awaited.children(), span.ticks().end);
         // A server that is woken by the end of a child was not waiting for that.
-        (!self.files.is_serving(awaited)).then_some(())?;
+        (!self.files.is_serving(awaited) && !self.is_woken_by_child(span, moment)).then_some(())?;
         let living = self.awaited_children(span, awaited, moment);
         let end_of = |&life: &u32| self.family.lives[life as usize].ticks.end;
         let earliest = match kind {
@@ -42,6 +44,20 @@ impl<'a> WaitGraph<'a> {
             peer: self.leader(self.family.program(*life, moment)?, moment),
             is_certain,
         })
+    }
+
+    /// Whether the child whose end ends this wait has ended already.
+    pub(super) fn is_woken_by_child(&self, span: &Span, moment: &mut Moment) -> bool {
+        let waits = (self.awaited(span)).is_some_and(|it| it.children() != ChildWait::Nothing);
+        let (children, end) = (
+            &self.family.life(self.process_id(span.thread)).children,
+            span.ticks().end,
+        );
+        let end_of = |&life: &u32| self.family.lives[life as usize].ticks.end;
+        let ended = &children[..children.partition_point(|life| end_of(life) <= end)];
+        let is_just_before = |&tick: &Tick| tick > span.start && end - tick <= LONGEST_WAKING;
+        let last = ended.last().map(end_of).filter(is_just_before);
+        waits && last.is_some_and(|tick| moment.has_reached(tick))
     }
 
     /// The lives whose end could end the wait, in the order of their ends.

@@ -125,6 +125,7 @@ impl Walk<'_, '_> {
         // It had nothing to do yet, so the time is that of whoever was about to wait for it.
         if link.is_none()
             && graph.is_idle(span)
+            && !graph.is_woken_by_child(span, &mut moment)
             && let Some(waiter) = self
                 .waiters
                 .iter()
