@@ -57,10 +57,10 @@ impl Ticker {
             }
             self.report_queued(job, Task { pid, tid }, tick);
         }
-        if let Some(&tid) = changed.first() {
+        if !changed.is_empty() {
             job.peers.note_run(pid);
-            self.report_title(job, Task { pid, tid }, tick);
         }
+        self.report_title(job, pid, changed.first().copied(), tick);
         if may_have_new_owners {
             update_owners(job, pid, tick);
         }
@@ -81,11 +81,20 @@ impl Ticker {
         Some(())
     }
 
-    fn report_title(&mut self, job: &mut Job, task: Task, tick: Tick) -> Option<()> {
-        let (pid, now, no_arguments) = (task.pid, clock::now(), job.settings.no_arguments);
+    fn report_title(
+        &mut self,
+        job: &mut Job,
+        pid: Pid,
+        runner: Option<Pid>,
+        tick: Tick,
+    ) -> Option<()> {
+        let (now, no_arguments) = (job.schedule.time_of(tick), job.settings.no_arguments);
         let title = &mut job.process(pid).filter(|_| !no_arguments)?.title;
+        if let Some(tid) = runner {
+            title.note_run(Task { pid, tid });
+        }
         title.is_due(now).then_some(())?;
-        let words = self.titles.spend(|| title.read(task, now))??;
+        let words = self.titles.spend(|| title.read(now))??;
         job.channel.send(Observation::Command { pid, tick, words });
         Some(())
     }

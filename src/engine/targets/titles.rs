@@ -10,19 +10,25 @@ pub struct Title {
     next_at: u64,
     gap: u64,
     changes: u32,
+    /// A thread that has run since the last reading.
+    stale: Option<Task>,
 }
 
 impl Title {
-    /// For a process that has run. One that has changed its title twice is read every time.
+    pub fn note_run(&mut self, task: Task) {
+        self.stale = Some(task);
+    }
+
+    /// One that has changed twice is read after every run.
     pub fn is_due(&self, now: u64) -> bool {
-        now >= self.next_at || self.changes > 2
+        self.stale.is_some() && (now >= self.next_at || self.changes > 2)
     }
 
     /// The words, if they are news.
-    pub fn read(&mut self, task: Task, now: u64) -> Option<Vec<String>> {
+    pub fn read(&mut self, now: u64) -> Option<Vec<String>> {
         self.gap = (self.gap * 2).clamp(20 * MILLISECOND, SECOND / 2);
         self.next_at = now + self.gap;
-        let bytes = task.command_line(MOST_BYTES).ok()?;
+        let bytes = self.stale.take()?.command_line(MOST_BYTES).ok()?;
         let length = bytes.iter().rposition(|byte| !matches!(byte, 0 | b' '))? + 1;
         let hash = crc32fast::hash(&bytes);
         (std::mem::replace(&mut self.hash, hash) != hash).then(|| {
