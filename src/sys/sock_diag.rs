@@ -67,10 +67,29 @@ impl Diag {
 
     /// Begins a list that [`Self::take_inet`] gives piece by piece.
     pub fn list_inet(&self, family: i32, protocol: i32) -> nix::Result<()> {
-        let mut request = [0; 56];
-        request[..2].copy_from_slice(&[family as u8, protocol as u8]);
-        request[4..8].copy_from_slice(&OPEN_STATES.to_ne_bytes());
-        self.send(libc::NLM_F_DUMP, &request)
+        self.send(libc::NLM_F_DUMP, &inet_request(family, protocol))
+    }
+
+    /// Unlike a list, this takes no walk over the kernel's whole table.
+    pub fn tcp(&mut self, local: SocketAddr, remote: SocketAddr) -> nix::Result<InetSocket> {
+        let family = if local.is_ipv4() {
+            libc::AF_INET
+        } else {
+            libc::AF_INET6
+        };
+        let mut request = inet_request(family, libc::IPPROTO_TCP);
+        for (address, port_at, at) in [(local, 8, 12), (remote, 10, 28)] {
+            request[port_at..][..2].copy_from_slice(&address.port().to_be_bytes());
+            match address.ip() {
+                IpAddr::V4(ip) => request[at..][..4].copy_from_slice(&ip.octets()),
+                IpAddr::V6(ip) => request[at..][..16].copy_from_slice(&ip.octets()),
+            }
+        }
+        let mut found = None;
+        self.send(0, &request)?;
+        self.receive(|message| found = parse_inet(message))?;
+        // For a connection that is gone, the answer is its listener.
+        found.filter(|it| !it.is_listening).ok_or(Errno::ENOENT)
     }
 
     /// Returns whether the list is complete.
@@ -135,6 +154,15 @@ pub fn canonical(address: SocketAddr) -> SocketAddr {
 
 fn number(bytes: &[u8], at: usize) -> Option<u32> {
     Some(u32::from_ne_bytes(*bytes.get(at..)?.first_chunk()?))
+}
+
+/// A `struct inet_diag_req_v2` with no addresses and no cookie.
+fn inet_request(family: i32, protocol: i32) -> [u8; 56] {
+    let mut request = [0; 56];
+    request[..2].copy_from_slice(&[family as u8, protocol as u8]);
+    request[4..8].copy_from_slice(&OPEN_STATES.to_ne_bytes());
+    request[48..].fill(u8::MAX);
+    request
 }
 
 fn unix_request(states: u32, inode: u32) -> Vec<u8> {
@@ -219,6 +247,9 @@ mod tests {
         let listed = found.iter().find(|it| it.inode == inode(&client)).unwrap();
         assert_eq!(listed.local, client.local_addr().unwrap());
         assert_eq!(listed.remote, listener.local_addr().unwrap());
+        let accepted = listener.accept().unwrap().0;
+        let other = diag.tcp(listed.remote, listed.local).unwrap();
+        assert_eq!(other.inode, inode(&accepted));
     }
 
     #[test]

@@ -106,6 +106,14 @@ impl Sockets {
             (self.unix_roles).extend(found.as_ref().map(|it| (inode, it.role)));
             return found.map_or(Lookup::Unknown, Lookup::Found);
         }
+        if let Some((diag, table)) = diag.as_mut().zip(self.tables.get_mut(&(network, protocol)))
+            && let Some(own) = table.by_inode.get(&inode).filter(|_| known.is_some())
+            && let Ok(other) = diag.tcp(own.remote, own.local)
+        {
+            // All that can change of a pending connection is who has accepted it.
+            table.add(other);
+            return (table.connection(protocol, inode)).map_or(Lookup::Unknown, Lookup::Found);
+        }
         self.listing = Some(Listing {
             task,
             wanted: inode,
