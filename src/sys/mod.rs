@@ -12,6 +12,8 @@ pub mod inbox;
 pub mod maps;
 pub mod memory;
 pub mod perf;
+mod pidfd;
+pub mod pipe_fill;
 pub mod proc;
 pub mod ptrace;
 pub mod signals;

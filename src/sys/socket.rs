@@ -1,27 +1,26 @@
 //! Borrows a target's socket to ask for its options.
 
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, OwnedFd};
 
 use nix::errno::Errno;
 use nix::sys::socket::{AddressFamily, SockaddrLike, SockaddrStorage};
 use nix::sys::socket::{getsockname, getsockopt, sockopt};
 
 use super::clock::{MICROSECOND, SECOND};
+use super::pidfd;
 use super::proc::Task;
 
 /// A copy of a target's descriptor.
 pub struct Socket(OwnedFd);
 
 impl Socket {
-    /// Needs Linux 5.6, and many containers refuse it.
     pub fn borrow(task: Task, fd: i32) -> nix::Result<Self> {
         // The kernel tags a socket with the class and the priority of whoever receives it.
         let own = network_cgroups("/proc/thread-self/cgroup");
         if !own.is_empty() && own != network_cgroups(&task.path("cgroup")) {
             return Err(Errno::EXDEV);
         }
-        let process = new_descriptor(libc::SYS_pidfd_open, task.pid, 0)?;
-        new_descriptor(libc::SYS_pidfd_getfd, process.as_raw_fd(), fd).map(Self)
+        pidfd::get_fd(task.pid, fd).map(Self)
     }
 
     /// In nanoseconds; 0 if there is none.
@@ -66,11 +65,4 @@ fn network_cgroups(path: &str) -> Vec<Vec<u8>> {
     };
     let lines = text.split(|&byte| byte == b'\n');
     lines.filter(is_network).map(<[u8]>::to_vec).collect()
-}
-
-fn new_descriptor(call: libc::c_long, first: i32, second: i32) -> nix::Result<OwnedFd> {
-    // SAFETY: both calls take only integers.
-    let fd = Errno::result(unsafe { libc::syscall(call, first, second, 0) })?;
-    // SAFETY: the descriptor is new, so nothing else owns it.
-    Ok(unsafe { OwnedFd::from_raw_fd(fd as i32) })
 }

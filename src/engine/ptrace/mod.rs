@@ -10,6 +10,7 @@ mod lifecycle;
 #[cfg(test)]
 mod lifecycle_tests;
 mod look;
+mod pipe_writes;
 mod reap;
 mod requests;
 mod seize;

@@ -1,6 +1,7 @@
 //! Looks at a running thread that is not guarded, until it may be stopped or its sample is given up.
 
 use super::look::{BlockingSockets, QuickLook, risk_at};
+use super::pipe_writes::PipeWrite;
 use super::transfer_evidence::{Evidence, Finding, LOOK_GAP, Look, TransferHistory};
 use super::transfers::Risk;
 use crate::model::record::State;
@@ -17,6 +18,7 @@ pub struct StopSafety {
     pub history: TransferHistory,
     /// Where its stack was last known to be in use.
     pub sp: Option<u64>,
+    pub pipe_write: Option<Box<PipeWrite>>,
     recheck: Option<Box<Recheck>>,
     write: Option<SeenWrite>,
 }
@@ -110,6 +112,12 @@ impl StopSafety {
                 true => Verdict::SameWrite,
                 false => Verdict::Spare,
             };
+        }
+        if self.pipe_write.is_none() && self.recheck.is_none() {
+            self.pipe_write = PipeWrite::presumed(files).map(Box::new);
+        }
+        if (self.pipe_write.as_mut()).is_some_and(|write| write.is_filling_pipe()) {
+            self.history.note_large(clock::now());
         }
         let makes_transfers = self.history.makes_transfers(clock::now());
         // A stop is worth its risk only if the guard then keeps the thread from any other.

@@ -3,6 +3,7 @@
 use super::event::Event;
 use super::guard::{Allowances, Guard};
 use super::lifecycle::{Actions, Edit, Facts, State};
+use super::pipe_writes::PipeWrite;
 use super::stop::Stop;
 use super::stop_safety::StopSafety;
 use super::transfers::Transfer;
@@ -101,8 +102,11 @@ impl Tracee {
             && self.guard.is_on()
             && let Some((call, true)) = stop.call()
         {
-            if Transfer::of(stop.task, call).is_large() {
+            let transfer = Transfer::of(stop.task, call);
+            if transfer.is_large() {
                 history.note_large(now);
+            } else if let Some(write) = PipeWrite::of(&transfer) {
+                self.safety.pipe_write = Some(Box::new(write));
             }
             (self.guard).at_call(history.makes_transfers(now), allowances, now);
         } else if history.makes_transfers(now) {

@@ -57,6 +57,10 @@ impl Transfer {
         }
     }
 
+    pub fn write_length(&self) -> Option<u64> {
+        matches!(self.cut, Cut::Write(..)).then(|| self.length())
+    }
+
     /// For a call in which a thread sleeps. A wait for a disk is not interruptible.
     pub fn risk_asleep(&self, is_interruptible: bool) -> Risk {
         match (self.cut, self.length()) {
@@ -137,7 +141,7 @@ impl Transfer {
         }
     }
 
-    fn descriptor(&self) -> Descriptor {
+    pub fn descriptor(&self) -> Descriptor {
         match self.cut {
             Cut::Splice { to, .. } => self.descriptor_in(to),
             _ => self.descriptor_in(0),
