@@ -21,6 +21,7 @@ mod model;
 mod profile;
 mod push;
 mod record;
+mod runtime;
 mod session;
 mod symbolize;
 mod sys;

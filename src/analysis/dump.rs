@@ -7,6 +7,7 @@ use serde::{Serialize, Serializer};
 use crate::model::Pid;
 use crate::model::record::{Node, StackEnd, State};
 use crate::model::recording::{Recording, Span};
+use crate::runtime::{FrameFilter, Frames};
 use crate::waits::{DeadlockLink, Moment, Party, WaitGraph};
 
 #[derive(Serialize)]
@@ -26,6 +27,17 @@ pub struct Process {
     pub name: String,
     pub command: Vec<String>,
     pub threads: Vec<Thread>,
+    pub tasks: Vec<Task>,
+}
+
+/// A coroutine that is on no thread.
+#[derive(Serialize)]
+pub struct Task {
+    pub name: String,
+    /// Another task's name, or a type's. `None` if it is ready to go on.
+    pub awaits: Option<String>,
+    /// Innermost first.
+    pub frames: Vec<Function>,
 }
 
 #[derive(Serialize)]
@@ -66,7 +78,8 @@ pub struct Function {
 }
 
 impl Dump {
-    pub fn new(recording: &Recording, mut warnings: Vec<String>) -> Self {
+    pub fn new(recording: &Recording, shown: Frames, mut warnings: Vec<String>) -> Self {
+        let filter = FrameFilter::new(recording, shown);
         let graph = WaitGraph::new(recording, true);
         let commands =
             BTreeMap::from_iter(recording.commands.iter().map(|it| (it.process, &it.words)));
@@ -85,12 +98,26 @@ impl Dump {
                     .get(&owner.id)
                     .map_or(Vec::new(), |&words| words.clone()),
                 threads: Vec::new(),
+                tasks: Vec::new(),
             };
             processes
                 .entry(owner.id)
                 .or_insert_with(new)
                 .threads
-                .push(Thread::new(&graph, span));
+                .push(Thread::new(&graph, &filter, span));
+        }
+        for task in recording.tasks.iter().filter(|_| shown != Frames::Native) {
+            let owner = processes.get_mut(&task.process).into_iter();
+            owner.for_each(|process| {
+                process.tasks.push(Task {
+                    name: task.name.clone(),
+                    awaits: Some(task.awaits.clone()).filter(|it| !it.is_empty()),
+                    frames: (recording
+                        .frames(task.node)
+                        .flat_map(|it| frames(recording, it)))
+                    .collect(),
+                })
+            });
         }
         let mut processes: Vec<_> = processes.into_values().collect();
         for process in &mut processes {
@@ -117,7 +144,8 @@ impl Dump {
 }
 
 impl Thread {
-    fn new(graph: &WaitGraph, span: &Span) -> Self {
+    fn new(graph: &WaitGraph, filter: &FrameFilter, span: &Span) -> Self {
+        let (nodes, end) = filter.shown(span.node, span.end);
         let (recording, moment) = (graph.recording, &mut Moment::at(span.start));
         let thread = &recording.threads[span.thread as usize];
         let activity = &recording.activities[span.activity as usize];
@@ -133,11 +161,11 @@ impl Thread {
             }),
             waits_for: graph.parties(span, moment),
             relation: graph.awaited_in_words(span, moment).1,
-            frames: recording
-                .frames(span.node)
+            frames: nodes
+                .into_iter()
                 .flat_map(|node| frames(recording, node))
                 .collect(),
-            end: span.end,
+            end,
         }
     }
 }

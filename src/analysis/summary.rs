@@ -9,6 +9,7 @@ use super::findings::{Finding, findings};
 use crate::model::MOST_DEPTH;
 use crate::model::record::{Engine, StackEnd, State};
 use crate::model::recording::Recording;
+use crate::model::runtime::MOST_FRAMES;
 use crate::model::words::{counted, duration, percent};
 use crate::profile::{Input, Profile};
 use crate::symbolize;
@@ -57,6 +58,9 @@ pub struct Summary {
     /// The recording goes on.
     #[serde(skip)]
     pub is_interim: bool,
+    /// Those of `truncated_stacks` that no option can help.
+    #[serde(skip)]
+    truncated_runtime_stacks: u64,
     #[serde(skip)]
     max_depth: u32,
     #[serde(skip)]
@@ -120,9 +124,11 @@ impl Summary {
                     &mut self.kernel_samples
                 }
                 StackEnd::Root => &mut self.whole_stacks,
-                StackEnd::Truncated => &mut self.truncated_stacks,
+                StackEnd::Truncated | StackEnd::RuntimeTruncated => &mut self.truncated_stacks,
                 error => self.unwind_errors.entry(error).or_default(),
             } += row.periods;
+            self.truncated_runtime_stacks +=
+                u64::from(end == StackEnd::RuntimeTruncated) * row.periods;
         }
     }
 
@@ -163,8 +169,17 @@ impl Summary {
     fn warn_of_stacks(&mut self) {
         let stacks = self.stacks();
         let is_notable = |count| percent(count, stacks) >= NOTABLE_PERCENT;
-        if is_notable(self.truncated_stacks) {
-            let (share, depth) = (share(self.truncated_stacks, stacks), self.max_depth);
+        if is_notable(self.truncated_runtime_stacks) {
+            let share = share(self.truncated_runtime_stacks, stacks);
+            self.warnings.push(format!(
+                "{share} of stacks were cut at {MOST_FRAMES} runtime frames; that is the most that can be kept"
+            ));
+        }
+        let truncated = self
+            .truncated_stacks
+            .saturating_sub(self.truncated_runtime_stacks);
+        if is_notable(truncated) {
+            let (share, depth) = (share(truncated, stacks), self.max_depth);
             let remedy = match depth {
                 ..256 => "use --max-depth 512".to_owned(),
                 MOST_DEPTH.. => "that is the most that can be kept".to_owned(),
@@ -310,6 +325,9 @@ fn remedy(error: StackEnd, engine: Option<Engine>) -> &'static str {
     match (error, engine) {
         (NotSampled, Some(Engine::Perf)) => {
             "perf gives no sample until a thread has run for a period; raise --rate, or use the ptrace engine"
+        }
+        (RuntimeNotRead, Some(Engine::Perf)) => {
+            "perf gets them only of waiting threads; the ptrace engine gets them all"
         }
         (Dropped | NotSampled, _) => "lower --rate",
         (StackNotCopied | UnknownRegister, Some(Engine::Perf)) => {

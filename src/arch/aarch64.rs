@@ -23,6 +23,10 @@ pub const CALL_INSTRUCTION: &[u8] = &[0x01, 0x00, 0x00, 0xd4];
 /// overwritten the first argument.
 pub const REMEMBERS_CALL: bool = false;
 
+pub const PTHREAD_MUTEX_SIZE: u64 = 48;
+/// Where a thread's id is in what its `pthread_t` points to: with glibc, and with musl.
+pub const PTHREAD_TID: (u64, u64) = (0xd0, 0x20);
+
 /// The registers of a perf sample: x0 to x30, sp and pc.
 pub const PERF_REGISTERS: u64 = (1 << 33) - 1;
 

@@ -22,6 +22,10 @@ pub const CALL_INSTRUCTION: &[u8] = &[0x0f, 0x05];
 /// Whether a thread's registers tell at a signal's stop that it is leaving a system call.
 pub const REMEMBERS_CALL: bool = true;
 
+pub const PTHREAD_MUTEX_SIZE: u64 = 40;
+/// Where a thread's id is in what its `pthread_t` points to: with glibc, and with musl.
+pub const PTHREAD_TID: (u64, u64) = (0x2d0, 0x30);
+
 /// The registers of a perf sample: rax to rip, then r8 to r15.
 pub const PERF_REGISTERS: u64 = 0x00ff_01ff;
 

@@ -183,6 +183,12 @@ impl Assembler {
                 clean([&mut limit.cgroup]);
                 recording.cpu_limit = limit;
             }
+            Record::Task(mut task) => {
+                clean([&mut task.name, &mut task.awaits]);
+                task.process = self.processes.get(task.process)?;
+                task.node = self.nodes.get(task.node)?;
+                recording.tasks.push(task);
+            }
             Record::Stopped(_) => self.is_stopped = true,
             Record::End(_) => self.is_ended = true,
         }

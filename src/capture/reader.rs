@@ -15,7 +15,7 @@ use crate::model::record::{Record, Sink};
 use crate::model::recording::Recording;
 
 /// Records with higher tags come from a later release, and are skipped.
-const LAST_TAG: u32 = 22;
+const LAST_TAG: u32 = 23;
 const SEARCH_WINDOW: usize = 1 << 12;
 const CUT_SHORT: &str = "the recording is incomplete: its last second or so was never written";
 

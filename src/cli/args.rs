@@ -13,6 +13,7 @@ use super::{Usage, as_usage, terminal, values};
 use crate::engine::targets::Selection;
 use crate::model::{MOST_DEPTH, Pid};
 use crate::profile::{GroupBy, Mode, View};
+use crate::runtime::Frames;
 use crate::session::products::{self, Product};
 use crate::session::{DEFAULT_DEPTH, DEFAULT_RATE, MOST_RATE};
 use crate::symbolize::{self, Symbolizer};
@@ -123,6 +124,8 @@ pub struct Dump {
     #[arg(long)]
     pub no_children: bool,
     #[command(flatten)]
+    pub frames: FrameChoice,
+    #[command(flatten)]
     pub debug: DebugFiles,
 }
 
@@ -132,6 +135,8 @@ pub struct Top {
     pub target: Target,
     #[command(flatten)]
     pub sampling: Sampling,
+    #[command(flatten)]
+    pub frames: FrameChoice,
     #[command(flatten)]
     pub debug: DebugFiles,
 }
@@ -279,6 +284,8 @@ pub struct ViewOptions {
     /// Leave out inlined functions
     #[arg(long)]
     no_inline: bool,
+    #[command(flatten)]
+    frames: FrameChoice,
     /// Merge stacks from their innermost frame outward
     #[arg(long)]
     reverse: bool,
@@ -290,6 +297,16 @@ pub struct ViewOptions {
     critical_path: bool,
     #[command(flatten)]
     pub debug: DebugFiles,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "View")]
+pub struct FrameChoice {
+    /// Show an interpreter's frames among all native ones, without its plumbing, or not at all
+    ///
+    /// The default is mixed in what people read, and all in what programs read.
+    #[arg(long, value_name = "WHICH")]
+    frames: Option<FramesName>,
 }
 
 #[derive(Args)]
@@ -339,6 +356,13 @@ enum GroupName {
     Tid,
     Command,
     None,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum FramesName {
+    All,
+    Mixed,
+    Native,
 }
 
 fn up_to(most: u32) -> clap::builder::RangedI64ValueParser<u32> {
@@ -397,10 +421,21 @@ impl ViewOptions {
             hide_idle: self.hide_idle,
             lines: self.lines,
             no_inline: self.no_inline,
+            frames: self.frames.chosen(),
             reverse: self.reverse,
             blame: self.blame,
             critical_path: self.critical_path,
             ..View::default()
+        })
+    }
+}
+
+impl FrameChoice {
+    pub fn chosen(&self) -> Option<Frames> {
+        Some(match self.frames? {
+            FramesName::All => Frames::All,
+            FramesName::Mixed => Frames::Mixed,
+            FramesName::Native => Frames::Native,
         })
     }
 }

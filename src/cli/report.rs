@@ -13,7 +13,8 @@ use super::args::{Diff, Report};
 use super::publisher::Publisher;
 use super::{Usage, terminal};
 use crate::analysis::Summary;
-use crate::profile::{Input, Profile};
+use crate::export::Format;
+use crate::profile::{Input, Profile, View};
 use crate::session;
 use crate::session::destination::{self, Destination};
 use crate::session::products::{Content, Product};
@@ -84,10 +85,19 @@ pub fn diff(arguments: Diff) -> Result<()> {
         view.view()?,
     );
     let inputs = [loader.load(&before)?, loader.load(&after)?];
-    let [before, after] = inputs
-        .each_ref()
-        .map(|input| Profile::build(slice::from_ref(input), &view));
+    let build = |format: &Format| {
+        let frames = Some(format.view(&view).frames());
+        let view = View {
+            frames,
+            ..view.clone()
+        };
+        (inputs.each_ref()).map(|input| Profile::build(slice::from_ref(input), &view))
+    };
+    let [mut before, mut after] = build(&formats[0]);
     for (format, Product { destination, .. }) in formats.iter().zip(&products) {
+        if format.view(&view).frames() != before.view.frames() {
+            [before, after] = build(format);
+        }
         terminal::show_writing(destination);
         destination.write(|out| format.write_diff(&before, &after, destination.is_gzip(), out))?;
         if !output.quiet && *destination != Destination::Stdout {

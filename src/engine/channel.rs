@@ -71,7 +71,7 @@ impl Channel {
             ..
         }) = &observation
         {
-            queue.stack_bytes += copy.size();
+            queue.stack_bytes += copy.weight();
         }
         // A new mapping's file must be opened while its process lives.
         let is_maps = matches!(observation, Observation::Maps { .. });

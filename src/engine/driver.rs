@@ -16,6 +16,7 @@ use super::tick::{self, Ticker};
 use crate::model::observation::{Observation, Prewalker};
 use crate::model::record::{Costs, Mark};
 use crate::model::{Pid, Tick};
+use crate::runtime::Runtimes;
 use crate::sys::clock::{self, MILLISECOND, SECOND};
 use crate::sys::files;
 use crate::sys::spawn::Gate;
@@ -51,7 +52,7 @@ pub fn run(
     settings: Settings,
     subject: Subject,
     channel: Arc<Channel>,
-    prewalker: Box<dyn Prewalker>,
+    (prewalker, runtimes): (Box<dyn Prewalker>, Runtimes),
     on_start: impl FnOnce(u64, Abilities) -> Result<()>,
 ) -> Result<()> {
     clock::be_punctual();
@@ -69,12 +70,15 @@ pub fn run(
         next_interval: settings.interval.unwrap_or(Tick::MAX),
         costs_sent_at: 0,
         own_cpu_before: 0,
-        job: Job::new(settings, channel, prewalker),
+        job: Job::new(settings, channel, prewalker, runtimes),
     };
     let result = driver
         .begin(subject, on_start)
         .and_then(|()| driver.sample());
     let end = driver.end_tick();
+    if driver.job.settings.once {
+        driver.job.report_tasks();
+    }
     driver.backend.finish(&mut driver.job);
     peer_search::send_wakes(&mut driver.job, Tick::MAX);
     driver.end_pause();

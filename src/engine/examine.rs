@@ -63,6 +63,7 @@ impl Look<'_> {
             return None;
         };
         self.job.account(tid)?.set_resting(false);
+        self.job.read_runtime_name(self.task);
         self.job.rename(tid, &stat.name);
         self.job.peers.end_wait(tid);
         self.report_memory(&stat);
@@ -159,7 +160,8 @@ impl Look<'_> {
             is_prompt: job.account(tid)?.is_busy() && nix::sched::sched_getcpu() != Ok(stat.cpu),
         };
         job.note_run(tid);
-        let is_spared = job.settings.only_blocked || job.settings.excludes(&stat.name);
+        job.note_runtime_wait(self.task, None);
+        let is_spared = job.settings.only_blocked || job.is_excluded(tid);
         let process = job.process_of(tid)?;
         process.locks.note_running(tid);
         let end = match (process.is_foreign, is_spared) {
@@ -184,11 +186,16 @@ impl Look<'_> {
         self.job.thread(tid)?.last_call.restore_number(&mut entry);
         self.job.find_code(task, entry.pc);
         self.backend.note_asleep(self.job, tid, &entry, state);
-        let (copy, wants_stop) = self.copy_blocked(&entry)?;
+        let (mut copy, wants_stop) = self.copy_blocked(&entry)?;
+        let must_hurry = self.job.copy_runtime_frames(task, &mut copy) || copy.is_unchecked;
+        let futex = entry.call.filter(|call| call.0 == libc::SYS_futex);
+        let in_runtime = self
+            .job
+            .note_runtime_wait(task, futex.map(|call| call.1[0]));
         let process = self.job.process(task.pid)?;
         let remote = process.mappings.remote(task);
         let named = process.locks.note_wait(task, remote, &entry);
-        let mut wait = blocked::describe(task, remote, state, &entry, named);
+        let mut wait = blocked::describe(task, remote, state, &entry, in_runtime.unwrap_or(named));
 
         let has_moved = process.recount(tid);
         let is_torn = !self.backend.confirm_asleep(self.job, tid, has_moved);
@@ -212,7 +219,6 @@ impl Look<'_> {
         if self.job.account(tid)?.has_run() {
             self.job.note_run(tid);
         }
-        let must_hurry = copy.is_unchecked;
         let stack = match is_torn {
             true => Stack::Missing(StackEnd::NotSampled),
             false => Stack::Copied(Box::new(copy)),
@@ -247,13 +253,7 @@ impl Look<'_> {
             (copy, lacks_registers) = (better, false);
         }
         let is_wanted = lacks_registers || given.is_none() && self.job.settings.suspend_always;
-        let name = is_wanted
-            .then(|| self.job.thread(tid).map(|it| it.name().to_owned()))
-            .flatten();
-        Some((
-            copy,
-            name.is_some_and(|name| !self.job.settings.excludes(&name)),
-        ))
+        Some((copy, is_wanted && !self.job.is_excluded(tid)))
     }
 
     /// Returns the tick that it counts from, and whether the stack was kept.

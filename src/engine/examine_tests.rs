@@ -144,7 +144,12 @@ fn look(doing: Doing, change: fn(&mut Settings), walk: StackEnd) -> Vec<Event> {
     let (mut settings, channel) = (Settings::at_rate(100), Arc::new(Channel::new().unwrap()));
     change(&mut settings);
     let (mut job, mut notes) = (
-        Job::new(settings, channel.clone(), Box::new(Ending(walk))),
+        Job::new(
+            settings,
+            channel.clone(),
+            Box::new(Ending(walk)),
+            Default::default(),
+        ),
         Notes::default(),
     );
     job.start_process(task.pid, 0, String::new(), Origin::Found);

@@ -162,7 +162,8 @@ fn needs_a_look(job: &mut Job, backend: &dyn Backend, tid: Pid, tick: Tick) -> O
 fn update_owners(job: &mut Job, pid: Pid, tick: Tick) -> Option<()> {
     let process = job.process(pid)?;
     let memory = process.mappings.remote(Task::leader(pid));
-    for (tid, mutex, holder) in process.locks.owners(pid, memory) {
+    let mutexes = process.locks.owners(pid, memory);
+    for (tid, mutex, holder) in mutexes.into_iter().chain(job.runtime_owners(pid)) {
         let latest = job
             .thread(tid)
             .and_then(|it| it.snapshots.latest().cloned());

@@ -3,11 +3,14 @@
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 
+use rustc_hash::FxHashMap;
+
 use super::Format;
-use crate::model::record::{Mapping, Node};
+use crate::model::record::{Mapping, ModuleKind, Node, StackEnd, Symbol};
 use crate::model::recording::Recording;
 use crate::model::text::{hex, printable_bytes};
 use crate::profile::{Interner, ProcessTracks, Profile, Slice};
+use crate::runtime::FrameFilter;
 
 pub const FORMAT: Format = Format {
     needs_timeline: true,
@@ -15,11 +18,14 @@ pub const FORMAT: Format = Format {
 };
 
 fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
+    let mut filters = FxHashMap::default();
     for process in &profile.timeline.processes {
         let Some(recording) = process.recording else {
             let problem = "markup needs addresses, which folded stacks lack; give the capture";
             return Err(io::Error::other(problem));
         };
+        let filter = (filters.entry(std::ptr::from_ref(recording)))
+            .or_insert_with(|| FrameFilter::new(recording, profile.view.frames()));
         let mut context = Context::new(recording, process, out)?;
         for track in &process.tracks {
             for slice in &track.slices {
@@ -34,7 +40,7 @@ fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
                     inert(track.name),
                     inert(&profile.activity(slice.activity).description),
                 )?;
-                context.write_backtrace(slice, out)?;
+                context.write_backtrace(filter.shown(slice.node, slice.end), out)?;
             }
         }
     }
@@ -145,8 +151,18 @@ impl<'p> Context<'p> {
         nearest.find(|it| (it.start..it.end).contains(&node.address.wrapping_add(it.bias)))
     }
 
-    fn write_backtrace(&self, slice: &Slice, out: &mut dyn Write) -> io::Result<()> {
-        for (depth, node) in self.recording.frames(slice.node).enumerate() {
+    fn write_backtrace(
+        &self,
+        (nodes, end): (Vec<&Node>, StackEnd),
+        out: &mut dyn Write,
+    ) -> io::Result<()> {
+        for (depth, node) in nodes.into_iter().enumerate() {
+            if self.recording.module(node).kind() == ModuleKind::Runtime
+                && let [Symbol { name, file, line }] = &*self.recording.symbols(node)
+            {
+                writeln!(out, "   #{depth}    {} {}:{line}", inert(name), inert(file))?;
+                continue;
+            }
             let Some(mapping) = self
                 .find(node)
                 .filter(|&it| self.declared_over(it) == Some(it))
@@ -162,8 +178,8 @@ impl<'p> Context<'p> {
                 _ => element(out, format_args!("bt:{depth}:{:#x}:ra", address + 1))?,
             }
         }
-        let marker = slice.end.marker();
-        marker.map_or(Ok(()), |marker| writeln!(out, "   {marker}"))
+        end.marker()
+            .map_or(Ok(()), |marker| writeln!(out, "   {marker}"))
     }
 }
 

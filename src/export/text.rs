@@ -9,9 +9,9 @@ use super::Format;
 use super::text_waits::{write_processes, write_waits};
 use super::titles::{NAME_WIDTH, TABLE_ROWS, amount, extent, title};
 use crate::analysis::findings;
-use crate::model::own_code::is_entry_point;
 use crate::model::words::{counted, percent, shortened};
 use crate::profile::{Audience, FunctionTime, Profile, Tree, functions};
+use crate::runtime::is_entry_point;
 
 pub const FORMAT: Format = Format {
     write_diff: Some(super::text_diff::write),

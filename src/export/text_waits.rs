@@ -6,9 +6,9 @@ use std::io::{self, Write};
 
 use super::titles::{NAME_WIDTH, TABLE_ROWS, amount};
 use crate::analysis::processes;
-use crate::model::own_code::is_own;
 use crate::model::words::{duration, shortened, size};
 use crate::profile::{FrameKind, Profile, Row};
+use crate::runtime::is_own;
 
 /// The waits of threads with nothing to do are ranked apart, or they would push out the others.
 pub fn write_waits(profile: &Profile, background: bool, out: &mut dyn Write) -> io::Result<()> {
@@ -54,7 +54,13 @@ fn callers<'p>(profile: &'p Profile, row: &Row) -> Vec<&'p str> {
     frames.drain(..outermost_wait.unwrap_or(0));
     frames.retain(|frame| frame.kind == FrameKind::User);
     let mut own = frames.clone();
-    own.retain(|frame| is_own(stacks.text(frame.function), profile.module(frame)));
+    own.retain(|frame| {
+        is_own(
+            stacks.text(frame.function),
+            stacks.text(frame.file),
+            profile.module(frame),
+        )
+    });
     let shown = if own.is_empty() { frames } else { own };
     shown
         .iter()

@@ -5,6 +5,7 @@ use std::ops::Range;
 use super::record::{Costs, CounterKind, Mark, StackEnd, State};
 use super::registers::Registers;
 use super::resource::Resource;
+use super::runtime::{RuntimeStack, SuspendedTask};
 use super::waits::{Awaited, AwaitedFile, CpuLimit, OtherEnd};
 use super::{Pid, Tick};
 
@@ -66,6 +67,7 @@ pub enum Observation {
     /// Nobody waits on the file any more.
     Unawaited(AwaitedFile),
     Woken(Woken),
+    Tasks(Pid, Vec<SuspendedTask>),
     Queued {
         tid: Pid,
         tick: Tick,
@@ -167,6 +169,8 @@ pub struct StackCopy {
     pub pieces: Vec<(u64, Vec<u8>)>,
     /// Return addresses inside the kernel, innermost first.
     pub kernel_frames: Vec<u64>,
+    /// `None` if the process is not known to have a runtime.
+    pub runtime: Option<RuntimeStack>,
     /// Nothing has checked that this is enough, so a [`Retake`] could do better.
     pub is_unchecked: bool,
 }
@@ -177,12 +181,19 @@ impl StackCopy {
             registers,
             pieces,
             kernel_frames: Vec::new(),
+            runtime: None,
             is_unchecked: false,
         }
     }
 
+    /// Of the pieces.
     pub fn size(&self) -> usize {
         self.pieces.iter().map(|(_, bytes)| bytes.len()).sum()
+    }
+
+    /// The bytes that it holds in all.
+    pub fn weight(&self) -> usize {
+        self.size() + (self.runtime.as_ref()).map_or(0, |it| size_of_val(&it.frames[..]))
     }
 }
 

@@ -6,6 +6,7 @@
 
 use prost::{Enumeration, Message, Oneof};
 
+use super::runtime::Language;
 use super::waits::{Awaited, CpuLimit, OtherEnd, Queued, Wake};
 use super::{Pid, Tick};
 
@@ -63,6 +64,8 @@ pub enum Record {
     /// Replaces the one recorded earlier.
     #[prost(message, tag = "22")]
     CpuLimit(CpuLimit),
+    #[prost(message, tag = "23")]
+    Task(Task),
 }
 
 /// Where records go.
@@ -186,6 +189,9 @@ pub struct Module {
     pub size: u64,
     #[prost(uint64, tag = "6")]
     pub modified_ns: u64,
+    /// That of the runtime whose frames or whose own code it holds.
+    #[prost(enumeration = "Language", tag = "7")]
+    pub language: i32,
 }
 
 /// Decides what an address in a [`Module`] means.
@@ -200,6 +206,8 @@ pub enum ModuleKind {
     Kernel = 2,
     /// A file that could not be read as ELF. Addresses are file offsets.
     Unreadable = 3,
+    /// The frames of a runtime. An address is only a number, whose name is always recorded.
+    Runtime = 4,
 }
 
 /// Where a process has a module's code.
@@ -300,6 +308,40 @@ pub struct Lock {
     /// The thread whose end the kernel will announce on this word.
     #[prost(uint32, tag = "5")]
     pub joined: u32,
+    /// Of a runtime's own lock, the owner is certain.
+    #[prost(enumeration = "LockKind", tag = "6")]
+    pub kind: i32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Enumeration)]
+#[repr(i32)]
+pub enum LockKind {
+    Futex = 0,
+    /// Python's global interpreter lock.
+    Gil = 1,
+}
+
+impl LockKind {
+    pub fn name(self) -> Option<&'static str> {
+        match self {
+            Self::Futex => None,
+            Self::Gil => Some("GIL"),
+        }
+    }
+}
+
+/// A coroutine that was suspended when a dump was taken.
+#[derive(Clone, PartialEq, Message)]
+pub struct Task {
+    #[prost(uint32, tag = "1")]
+    pub process: u32,
+    #[prost(string, tag = "2")]
+    pub name: String,
+    /// Another task's name, or a type's; empty if it is ready to go on.
+    #[prost(string, tag = "3")]
+    pub awaits: String,
+    #[prost(uint32, tag = "4")]
+    pub node: u32,
 }
 
 /// From `tick` until its next sample, a pause or its end, the thread has this stack.
@@ -344,13 +386,16 @@ pub enum StackEnd {
     Other = 15,
     Spared = 16,
     MaybeInTransfer = 17,
+    RuntimeTruncated = 18,
+    RuntimeNotRead = 19,
+    RuntimeTorn = 20,
 }
 
 impl StackEnd {
     /// The reason that follows "unwind error: ", if this is an error.
     pub fn error(self) -> Option<&'static str> {
         Some(match self {
-            Self::Root | Self::Truncated => return None,
+            Self::Root | Self::Truncated | Self::RuntimeTruncated => return None,
             Self::NoUnwindInfo => "no unwind info",
             Self::BadUnwindInfo => "bad unwind info",
             Self::UnknownRegister => "register unknown without a stop",
@@ -367,14 +412,24 @@ impl StackEnd {
             Self::Other => "unknown reason",
             Self::Spared => "spared a stop",
             Self::MaybeInTransfer => "a stop might cut a transfer",
+            Self::RuntimeNotRead => "runtime frames not read",
+            Self::RuntimeTorn => "runtime frames torn",
         })
+    }
+
+    /// Whether only a runtime's frames are missing.
+    pub fn is_of_runtime(self) -> bool {
+        matches!(
+            self,
+            Self::RuntimeTruncated | Self::RuntimeNotRead | Self::RuntimeTorn
+        )
     }
 
     /// The outermost frame that marks this end.
     pub fn marker(self) -> Option<String> {
         match self.error() {
             Some(reason) => Some(format!("[unwind error: {reason}]")),
-            None => (self == Self::Truncated).then(|| TRUNCATED.to_owned()),
+            None => (self != Self::Root).then(|| TRUNCATED.to_owned()),
         }
     }
 }

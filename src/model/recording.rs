@@ -5,10 +5,9 @@ use std::borrow::Cow;
 use rustc_hash::FxHashMap;
 
 use super::Tick;
-use super::own_code::is_own;
 use super::record::{
     Activity, Command, Costs, Counter, Header, Mapping, Mark, Module, ModuleKind, Name, Node,
-    Process, StackEnd, Symbol, Thread,
+    Process, StackEnd, Symbol, Task, Thread,
 };
 use super::waits::{CpuLimit, OtherEnd, Queued, Wake};
 
@@ -42,6 +41,7 @@ pub struct Recording {
     pub wakes: Vec<Wake>,
     pub queued: Vec<Queued>,
     pub cpu_limit: CpuLimit,
+    pub tasks: Vec<Task>,
     pub warnings: Vec<String>,
     pub costs: Costs,
     /// By module and address. An address that is absent has not been symbolized.
@@ -91,6 +91,7 @@ impl Recording {
             wakes: Vec::new(),
             queued: Vec::new(),
             cpu_limit: CpuLimit::default(),
+            tasks: Vec::new(),
             warnings: Vec::new(),
             costs: Costs::default(),
             names: FxHashMap::default(),
@@ -139,34 +140,8 @@ impl Recording {
         symbols
     }
 
-    /// The function of the program's own that a stack is best known by: the innermost machine
-    /// function, or what is inlined into it if that is only `main` or a closure.
-    pub fn own_function(&self, node: u32) -> Option<String> {
-        let own_in = |node: &Node| {
-            let module = &self.modules[node.module as usize];
-            let symbols = self.symbols(node);
-            let mut own = symbols
-                .iter()
-                .map(|it| &it.name)
-                .filter(|it| is_own(it, Some(module)));
-            let is_vague = |name: &&String| {
-                name.rsplit([':', '.']).next() == Some("main") || name.ends_with('}')
-            };
-            let first = own
-                .clone()
-                .next()
-                .filter(|_| module.kind() != ModuleKind::Kernel)?;
-            Some(own.find(|name| !is_vague(name)).unwrap_or(first).clone())
-        };
-        let innermost = || {
-            Some(
-                self.symbols(self.frames(node).next()?)
-                    .first()?
-                    .name
-                    .clone(),
-            )
-        };
-        self.frames(node).find_map(own_in).or_else(innermost)
+    pub fn module(&self, node: &Node) -> &Module {
+        &self.modules[node.module as usize]
     }
 
     /// What to call the place of a frame's code. Generated code with no name is in no map.

@@ -1,6 +1,7 @@
 //! What a blocked thread waits on.
 
 use super::Pid;
+use super::record::LockKind;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub enum Resource {
@@ -14,7 +15,8 @@ pub enum Resource {
     Child(Option<Pid>),
     Futex {
         address: u64,
-        /// The thread that holds the word, if that looks like a pthread mutex.
+        kind: LockKind,
+        /// The thread that holds the word, if that is a runtime's or looks like a pthread mutex.
         owner: Option<Pid>,
         /// The thread whose end is waited for.
         joined: Option<Pid>,

@@ -23,7 +23,7 @@ pub struct Group {
 pub struct Grouper<'a> {
     by: GroupBy,
     /// The numbered thread names, by process name and stem.
-    families: FxHashMap<(&'a str, &'a str), FxHashSet<&'a str>>,
+    families: FxHashMap<(&'a str, Stem<'a>), FxHashSet<&'a str>>,
 }
 
 impl<'a> Grouper<'a> {
@@ -80,12 +80,12 @@ impl<'a> Grouper<'a> {
 
     /// `worker-1` and `worker-2` become `worker-*`. A lone `sha256` keeps its name.
     fn merged_name(&self, process: &str, thread: &str) -> String {
-        let is_shared = |stem: &&str| {
+        let is_shared = |stem: &Stem| {
             let family = self.families.get(&(process, *stem));
             thread != process && family.is_some_and(|names| names.len() > 1)
         };
         match stem(thread).filter(is_shared) {
-            Some(stem) => format!("{stem}*"),
+            Some((before, after)) => format!("{before}*{after}"),
             None => thread.to_owned(),
         }
     }
@@ -99,8 +99,13 @@ fn names<'a>(recording: &'a Recording, span: &Span) -> (&'a str, &'a str) {
     )
 }
 
-/// The name without its trailing number, if it has one.
-fn stem(name: &str) -> Option<&str> {
-    let stem = name.trim_end_matches(|character: char| character.is_ascii_digit());
-    (stem.len() < name.len()).then_some(stem)
+/// What comes before a name's number, and after it.
+type Stem<'a> = (&'a str, &'a str);
+
+/// The number comes last, except in Python's `Thread-7 (target)`.
+fn stem(name: &str) -> Option<Stem<'_>> {
+    let target = name.find(" (").filter(|_| name.starts_with("Thread-"));
+    let (numbered, after) = name.split_at(target.unwrap_or(name.len()));
+    let before = numbered.trim_end_matches(|character: char| character.is_ascii_digit());
+    (before.len() < numbered.len()).then_some((before, after))
 }

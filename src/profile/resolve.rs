@@ -5,6 +5,7 @@ use rustc_hash::FxHashMap;
 use super::{Frame, FrameKind, StackId, Stacks, View};
 use crate::model::record::{Activity, ModuleKind, Node, StackEnd, State, Symbol};
 use crate::model::recording::{Recording, Span};
+use crate::runtime::FrameFilter;
 use crate::waits::or_unnamed;
 
 pub struct Resolver<'a> {
@@ -13,6 +14,9 @@ pub struct Resolver<'a> {
     first_module: u32,
     lines: bool,
     no_inline: bool,
+    filter: FrameFilter<'a>,
+    /// By node and end, where the filter has a say.
+    filtered: FxHashMap<(u32, StackEnd), (StackId, StackEnd)>,
     /// For each way in which stacks end, the stack of each node; `Stacks::EMPTY` until needed.
     by_node: FxHashMap<StackEnd, Vec<StackId>>,
     /// By module, address, and which of the functions there was called.
@@ -26,6 +30,8 @@ impl<'a> Resolver<'a> {
             first_module,
             lines: view.lines,
             no_inline: view.no_inline,
+            filter: FrameFilter::new(recording, view.frames()),
+            filtered: FxHashMap::default(),
             by_node: FxHashMap::default(),
             by_address: FxHashMap::default(),
         }
@@ -49,12 +55,37 @@ impl<'a> Resolver<'a> {
 
     /// The span's stack without the marker of its state.
     pub fn calls(&mut self, stacks: &mut Stacks, span: &Span) -> StackId {
+        match self.filter.changes_nothing() {
+            true => self.as_recorded(stacks, span),
+            false => self.filtered(stacks, span).0,
+        }
+    }
+
+    /// How the frames that are shown of a span end.
+    pub fn end(&mut self, stacks: &mut Stacks, span: &Span) -> StackEnd {
+        match self.filter.changes_nothing() {
+            true => span.end,
+            false => self.filtered(stacks, span).1,
+        }
+    }
+
+    fn filtered(&mut self, stacks: &mut Stacks, span: &Span) -> (StackId, StackEnd) {
+        if let Some(&known) = self.filtered.get(&(span.node, span.end)) {
+            return known;
+        }
+        let (nodes, end) = self.filter.shown(span.node, span.end);
+        let start = marked(stacks, end);
+        let stack = (nodes.iter()).rfold(start, |stack, node| self.push(stacks, stack, node));
+        self.filtered.insert((span.node, span.end), (stack, end));
+        (stack, end)
+    }
+
+    /// Stacks share the work for their callers.
+    fn as_recorded(&mut self, stacks: &mut Stacks, span: &Span) -> StackId {
         let nodes = &self.recording.nodes;
         let mut known = self.by_node.remove(&span.end).unwrap_or_else(|| {
             let mut known = vec![Stacks::EMPTY; nodes.len()];
-            if let Some(marker) = span.end.marker() {
-                known[0] = stacks.push_marker(Stacks::EMPTY, &marker, FrameKind::Marker);
-            }
+            known[0] = marked(stacks, span.end);
             known
         });
         let mut unknown = Vec::new();
@@ -65,16 +96,14 @@ impl<'a> Resolver<'a> {
         }
         let mut stack = known[id];
         for id in unknown.into_iter().rev() {
-            for &frame in self.frames_at(stacks, &nodes[id]) {
-                stack = stacks.push(stack, frame);
-            }
+            stack = self.push(stacks, stack, &nodes[id]);
             known[id] = stack;
         }
         self.by_node.insert(span.end, known);
         stack
     }
 
-    fn frames_at(&mut self, stacks: &mut Stacks, node: &Node) -> &[u32] {
+    fn push(&mut self, stacks: &mut Stacks, callers: StackId, node: &Node) -> StackId {
         let key = (
             node.module,
             node.address,
@@ -84,7 +113,7 @@ impl<'a> Resolver<'a> {
             let frames = self.make_frames(stacks, node);
             self.by_address.insert(key, frames);
         }
-        &self.by_address[&key]
+        (self.by_address[&key].iter()).fold(callers, |stack, &frame| stacks.push(stack, frame))
     }
 
     fn make_frames(&self, stacks: &mut Stacks, node: &Node) -> Box<[u32]> {
@@ -116,12 +145,21 @@ impl<'a> Resolver<'a> {
             };
             if self.lines && symbol.line != 0 {
                 let file = symbol.file.rsplit('/').next().unwrap_or_default();
-                frame.label = stacks.intern(&format!("{} ({file}:{})", symbol.name, symbol.line));
+                // A script's function has its file in its name already.
+                let name = symbol.name.strip_suffix(&format!(" ({file})"));
+                let name = name.unwrap_or(&symbol.name);
+                frame.label = stacks.intern(&format!("{name} ({file}:{})", symbol.line));
             }
             stacks.add_frame(frame)
         });
         frames.collect()
     }
+}
+
+/// What a stack that ends in this way begins with.
+fn marked(stacks: &mut Stacks, end: StackEnd) -> StackId {
+    let push = |marker: String| stacks.push_marker(Stacks::EMPTY, &marker, FrameKind::Marker);
+    end.marker().map_or(Stacks::EMPTY, push)
 }
 
 /// The innermost frame of a thread that is doing this.
@@ -131,7 +169,11 @@ fn marker(activity: &Activity) -> Option<(String, FrameKind)> {
         State::Running => None,
         State::Kernel => Some(("[kernel]".to_owned(), FrameKind::Marker)),
         State::Blocked | State::DiskWait if !activity.call.is_empty() => {
-            Some((format!("[{name}: {}]", activity.call), FrameKind::Wait))
+            let lock = activity.lock.and_then(|lock| lock.kind().name());
+            Some((
+                format!("[{name}: {}]", lock.unwrap_or(&activity.call)),
+                FrameKind::Wait,
+            ))
         }
         _ => Some((format!("[{name}]"), FrameKind::Wait)),
     }

@@ -148,6 +148,7 @@ impl<'a> Summer<'_, 'a> {
         let blamer = self.blamer.as_mut().filter(|_| follows);
         let blamed = blamer.and_then(|it| it.stack(graph, (resolver, stacks), span, moment));
         let mut stack = blamed.unwrap_or_else(|| resolver.stack(stacks, span));
+        let end = resolver.end(stacks, span);
         if is_queued {
             stack = stacks.push_marker(stack, &format!("[{QUEUED}]"), FrameKind::Marker);
         }
@@ -161,7 +162,7 @@ impl<'a> Summer<'_, 'a> {
             if !self.filter.keeps(&self.profile.stacks, stack) {
                 return HIDDEN;
             }
-            let (end, periods) = (Some(span.end), 0);
+            let (end, periods) = (Some(end), 0);
             rows.push(Row {
                 group,
                 stack,
@@ -171,7 +172,7 @@ impl<'a> Summer<'_, 'a> {
             });
             rows.len() as u32 - 1
         };
-        Some(*(self.rows.entry((group, stack, activity, span.end))).or_insert_with(new_row))
+        Some(*(self.rows.entry((group, stack, activity, end))).or_insert_with(new_row))
     }
 
     fn group(&mut self, span: &Span, moment: &mut Moment) -> Option<u32> {

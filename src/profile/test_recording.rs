@@ -89,7 +89,7 @@ impl RecordingBuilder {
             module: 1,
             module_address,
             owner,
-            joined: 0,
+            ..Lock::default()
         });
     }
 

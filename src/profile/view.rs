@@ -8,6 +8,7 @@ use regex::Regex;
 use crate::model::Tick;
 use crate::model::record::State;
 use crate::model::recording::Recording;
+use crate::runtime::Frames;
 
 /// Which time counts.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -71,6 +72,8 @@ pub struct View {
     pub hide_idle: bool,
     pub lines: bool,
     pub no_inline: bool,
+    /// `None` leaves it to the audience.
+    pub frames: Option<Frames>,
     pub reverse: bool,
     pub blame: bool,
     pub critical_path: bool,
@@ -93,6 +96,13 @@ impl Mode {
 }
 
 impl View {
+    pub fn frames(&self) -> Frames {
+        self.frames.unwrap_or(match self.audience {
+            Audience::People => Frames::Mixed,
+            Audience::Programs | Audience::Server => Frames::All,
+        })
+    }
+
     pub(super) fn includes(&self, thread_name: &str, has_run: bool) -> bool {
         self.thread
             .as_ref()

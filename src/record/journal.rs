@@ -1,9 +1,9 @@
 //! Writes one capture, and stores each stack and activity in it once.
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::model::Tick;
-use crate::model::record::{Activity, Node, Record, Sink};
+use crate::model::record::{Activity, Name, Node, Record, Sink};
 
 /// Beyond this a table is begun afresh, which costs some bytes of file instead of memory.
 const MOST_NODES: usize = 200_000;
@@ -17,6 +17,8 @@ pub struct Journal<S> {
     /// By parent, module and address.
     nodes: FxHashMap<(u32, u32, u64), u32>,
     activities: FxHashMap<Activity, u32>,
+    /// The addresses of the runtime frames whose names have been written.
+    named: FxHashSet<u64>,
     last_node: u32,
     last_activity: u32,
 }
@@ -29,6 +31,7 @@ impl<S: Sink> Journal<S> {
             start_ns,
             nodes: FxHashMap::default(),
             activities: FxHashMap::default(),
+            named: FxHashSet::default(),
             last_node: 0,
             last_activity: 0,
         }
@@ -36,7 +39,7 @@ impl<S: Sink> Journal<S> {
 
     /// Has stacks and activities written again when they are next used.
     pub fn forget(&mut self) {
-        (self.nodes, self.activities) = Default::default();
+        (self.nodes, self.activities, self.named) = Default::default();
     }
 
     fn tick(&self, of_session: Tick) -> Tick {
@@ -93,6 +96,16 @@ impl<S: Sink> Journal<S> {
                     self.last_node
                 })
         })
+    }
+
+    /// Writes the name of a runtime's frame, which no file could give later.
+    pub fn name(&mut self, name: &Name) {
+        if self.named.len() > MOST_NODES {
+            self.named.clear();
+        }
+        if self.named.insert(name.address) {
+            self.sink.write(Record::Name(name.clone()));
+        }
     }
 
     /// The id for an activity whose own is 0.

@@ -3,9 +3,11 @@
 mod files;
 mod host;
 mod journal;
+mod merge;
 mod modules;
 mod prewalk;
 mod recorder;
+mod runtimes;
 mod snapshots;
 mod space;
 #[cfg(test)]

@@ -5,12 +5,15 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
 
+use memchr::memmem;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::host::{Host, Stamp};
 use crate::binary::{Binary, Root, Source};
 use crate::model::observation::Region;
 use crate::model::record::{Module, ModuleKind};
+use crate::model::runtime::Language;
+use crate::runtime::{self, Recognised};
 use crate::sys::files::Allowance;
 use crate::sys::proc::Task;
 use crate::unwind::Image;
@@ -18,6 +21,8 @@ use crate::unwind::Image;
 /// Nobody moves less code than this, and a JIT makes many small mappings.
 const SMALLEST_MOVED: u64 = 64 << 10;
 const COMPARED: u64 = 256;
+/// In bytes.
+const MOST_DYNAMIC_NAMES: u64 = 16 << 20;
 
 #[derive(Default)]
 pub struct Modules {
@@ -34,6 +39,7 @@ enum Key {
     Inside(u32, u64),
     Vdso,
     Kernel,
+    Runtime(Language),
     /// The generated code of the process with this id.
     Jit(u32),
 }
@@ -45,6 +51,9 @@ pub struct HeldModule {
     pub is_defined: bool,
     /// That capture has an address in it.
     pub is_sampled: bool,
+    pub has_leak_sanitizer: bool,
+    /// If it is an interpreter or a virtual machine.
+    pub runtime: Option<Recognised>,
     stamp: Option<Stamp>,
     image: Option<Arc<Image>>,
     was_unmapped: bool,
@@ -63,6 +72,8 @@ impl HeldModule {
             source: None,
             is_defined: false,
             is_sampled: false,
+            has_leak_sanitizer: false,
+            runtime: None,
             stamp: None,
             image: None,
             was_unmapped: false,
@@ -77,6 +88,15 @@ impl HeldModule {
         let mut entry = Self::new(ModuleKind::Elf, path);
         entry.record.build_id.clone_from(&binary.build_id);
         (entry.record.size, entry.record.modified_ns) = (binary.size, binary.modified_ns);
+        let names = binary
+            .section(".dynstr")
+            .filter(|it| it.size < MOST_DYNAMIC_NAMES);
+        let names = names.and_then(|it| binary.data(it)).unwrap_or_default();
+        entry.has_leak_sanitizer = memmem::find(&names, b"\0__lsan_do_leak_check\0").is_some();
+        entry.runtime = runtime::recognise(&binary, &names);
+        if let Some(Ok(layout)) = &entry.runtime {
+            entry.record.set_language(layout.language());
+        }
         entry.source = Some(Source::Elf { binary, root });
         entry
     }
@@ -112,23 +132,14 @@ impl Modules {
         self.entries.values_mut()
     }
 
-    /// Looks at a module once, when it is new.
-    pub fn has_leak_sanitizer(&mut self, id: u32) -> bool {
-        const EXPORT: &[u8] = b"\0__lsan_do_leak_check\0";
-        let source = self
-            .get(id)
-            .filter(|entry| !entry.is_defined)
-            .and_then(|e| e.source.as_ref());
-        let Some(Source::Elf { binary, .. }) = source else {
-            return false;
-        };
-        let table = binary
-            .section(".dynstr")
-            .filter(|table| table.size < 1 << 20);
-        let names = table
-            .and_then(|table| binary.data(table))
-            .unwrap_or_default();
-        names.windows(EXPORT.len()).any(|name| name == EXPORT)
+    /// The module that holds a runtime's frames.
+    pub fn runtime(&mut self, language: Language) -> u32 {
+        self.known_or(Key::Runtime(language), || {
+            let path = format!("[{}]", language.name());
+            let mut entry = HeldModule::new(ModuleKind::Runtime, path.as_bytes());
+            entry.record.set_language(language);
+            entry
+        })
     }
 
     pub fn kernel(&mut self) -> u32 {
@@ -256,7 +267,11 @@ impl Modules {
     /// Frees what no process has had mapped at this sweep or the one before.
     pub fn sweep(&mut self, mapped: &FxHashSet<u32>) {
         self.entries.retain(|id, entry| {
-            let is_unmapped = !mapped.contains(id) && entry.record.kind() != ModuleKind::Kernel;
+            let is_lasting = matches!(
+                entry.record.kind(),
+                ModuleKind::Kernel | ModuleKind::Runtime
+            );
+            let is_unmapped = !mapped.contains(id) && !is_lasting;
             let is_unused = std::mem::replace(&mut entry.was_unmapped, is_unmapped) && is_unmapped;
             entry.image.take_if(|_| is_unused);
             !is_unused || entry.is_sampled

@@ -5,23 +5,30 @@ use std::sync::{Arc, Mutex};
 
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
+use super::space::Space;
 use crate::model::Pid;
 use crate::model::observation::{Memory, Prewalk, Prewalker};
 use crate::model::record::StackEnd;
 use crate::model::registers::Registers;
+use crate::runtime::Runtimes;
 use crate::unwind::{AddressSpace, Walker};
 
 /// Each process's latest address space, and the version of the mappings that it was made from.
 #[derive(Clone, Default)]
-pub struct Spaces(Arc<Mutex<FxHashMap<Pid, Versioned>>>);
+pub struct Spaces {
+    code: Arc<Mutex<FxHashMap<Pid, Versioned>>>,
+    pub runtimes: Runtimes,
+}
 
 type Versioned = (u64, Arc<AddressSpace>);
 
 impl Spaces {
-    pub(super) fn publish(&self, pid: Pid, latest: Option<Versioned>) {
+    pub(super) fn publish(&self, pid: Pid, latest: Option<(u64, &Space)>) {
+        let runtime = latest.and_then(|(version, space)| Some((version, space.runtime.clone()?)));
+        self.runtimes.publish(pid, runtime);
         // The old one is dropped after the lock.
-        let _old = self.0.lock().map(|mut spaces| match latest {
-            Some(latest) => spaces.insert(pid, latest),
+        let _old = self.code.lock().map(|mut spaces| match latest {
+            Some((version, space)) => spaces.insert(pid, (version, space.code.clone())),
             None => spaces.remove(&pid),
         });
     }
@@ -46,7 +53,7 @@ impl Prewalker for TablePrewalker {
         registers: &Registers,
         memory: &mut dyn Memory,
     ) -> Option<Prewalk> {
-        let latest = self.spaces.0.try_lock().ok()?.get(&pid).cloned();
+        let latest = self.spaces.code.try_lock().ok()?.get(&pid).cloned();
         let (_, space) = latest.filter(|latest| latest.0 == version)?;
         let walk = self.walker.walk(&space, registers, memory);
         (walk.end != StackEnd::NotSampled).then(|| Prewalk {

@@ -8,13 +8,14 @@ use super::host::Host;
 use super::journal::Journal;
 use super::modules::Modules;
 use super::prewalk::Spaces;
+use super::runtimes::RuntimeNames;
 use super::space::{self, Space};
 use super::waits::Relations;
 use crate::binary::Source;
 use crate::model::observation::{Observation, Origin, Region, Retake};
 use crate::model::record::{
-    Activity, Command, Costs, Counter, Mapping, Mark, Process, Record, Sample, Sink, StackEnd,
-    Thread,
+    Activity, Command, Costs, Counter, Mapping, Mark, Name, Process, Record, Sample, Sink,
+    StackEnd, Thread,
 };
 use crate::model::waits::Queued;
 use crate::model::{Pid, Tick};
@@ -32,6 +33,7 @@ pub struct Recorder<S> {
     pub(super) threads: FxHashMap<Pid, LiveThread>,
     pub(super) modules: Modules,
     pub(super) relations: Relations,
+    pub(super) names: RuntimeNames,
     spaces: Spaces,
     tally: Tally,
     /// Whether a sanitizer would be disturbed, and hasn't been spoken of yet.
@@ -61,12 +63,26 @@ pub struct LiveProcess {
 pub struct LiveThread {
     pub record: Thread,
     pub pid: Pid,
-    /// Of the latest snapshot: each frame's module and address, innermost first.
-    pub frames: Vec<(u32, u64)>,
-    pub end: StackEnd,
+    /// That of the latest snapshot.
+    pub stack: Unwound,
     pub activity: Option<Activity>,
     /// The sample that holds now, with a tick of 0.
     pub written: Option<Sample>,
+}
+
+pub struct Unwound {
+    /// Each one's module and address, innermost first.
+    pub frames: Vec<(u32, u64)>,
+    /// Of those that are a runtime's.
+    pub names: Vec<Arc<Name>>,
+    pub end: StackEnd,
+}
+
+impl Unwound {
+    pub fn empty(end: StackEnd) -> Self {
+        let (frames, names) = Default::default();
+        Self { frames, names, end }
+    }
 }
 
 impl<S: Sink> Recorder<S> {
@@ -85,6 +101,7 @@ impl<S: Sink> Recorder<S> {
             threads: FxHashMap::default(),
             modules: Modules::default(),
             relations: Relations::default(),
+            names: RuntimeNames::default(),
             spaces,
             tally: Tally::default(),
             watches_for_sanitizer,
@@ -174,6 +191,7 @@ impl<S: Sink> Recorder<S> {
             Observation::OtherEnd(end, users) => self.write_other_end(end, users),
             Observation::Unawaited(file) => self.relations.forget(&file),
             Observation::Woken(woken) => self.write_wake(woken),
+            Observation::Tasks(pid, tasks) => self.write_tasks(pid, tasks)?,
             Observation::Queued { tid, tick, periods } => {
                 self.journal.write(Record::Queued(Queued {
                     thread: self.thread_id(Some(tid)),
@@ -283,8 +301,7 @@ impl<S: Sink> Recorder<S> {
         let thread = LiveThread {
             record,
             pid,
-            frames: Vec::new(),
-            end: StackEnd::NotSampled,
+            stack: Unwound::empty(StackEnd::NotSampled),
             activity: None,
             written: None,
         };
@@ -300,14 +317,13 @@ impl<S: Sink> Recorder<S> {
 
     pub(super) fn space_with(&mut self, task: Task, regions: Vec<Region>) -> Option<Space> {
         let LiveProcess { record, space, .. } = self.processes.get(&task.pid)?;
-        Some(space.with(regions, |region| {
-            let (module, file_offset) =
-                (self.modules).mapped(self.host.as_mut(), task, record.id, region);
+        Some(space.with(regions, &mut self.modules, |region, modules| {
+            let (module, file_offset) = modules.mapped(self.host.as_mut(), task, record.id, region);
             let region = Region {
                 file_offset,
                 ..region.clone()
             };
-            space::place(&region, record.id, module, &mut self.modules)
+            space::place(&region, record.id, module, modules)
         }))
     }
 
@@ -316,19 +332,31 @@ impl<S: Sink> Recorder<S> {
             return;
         };
         process.version = version.unwrap_or(process.version);
-        self.spaces
-            .publish(pid, Some((process.version, space.code.clone())));
+        self.spaces.publish(pid, Some((process.version, &space)));
         let mut new = space.mappings.clone();
         new.retain(|mapping| !process.space.has(mapping));
         process.space = Arc::new(space);
         let name = format!("{} ({pid})", process.record.name);
         for mapping in new {
-            if self.watches_for_sanitizer && self.modules.has_leak_sanitizer(mapping.module) {
-                self.watches_for_sanitizer = false;
-                self.journal
-                    .write(Record::Warning(format!("{name} {LEAK_SANITIZER}")));
-            }
+            self.warn_of_module(mapping.module, &name);
             self.write_mapping(mapping);
+        }
+    }
+
+    /// Speaks of a module once, when it is new.
+    fn warn_of_module(&mut self, id: u32, process: &str) {
+        let Some(module) = self.modules.get(id).filter(|it| !it.is_defined) else {
+            return;
+        };
+        let mut warn = |text: &str| {
+            self.journal
+                .write(Record::Warning(format!("{process} {text}")))
+        };
+        if module.has_leak_sanitizer && std::mem::take(&mut self.watches_for_sanitizer) {
+            warn(LEAK_SANITIZER);
+        }
+        if let Some(Err(reason)) = &module.runtime {
+            warn(reason);
         }
     }
 
@@ -379,6 +407,7 @@ impl<S: Sink> Recorder<S> {
         self.restate_relations();
         for tid in tids {
             let modules: Vec<u32> = self.threads[&tid]
+                .stack
                 .frames
                 .iter()
                 .map(|frame| frame.0)

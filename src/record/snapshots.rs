@@ -1,12 +1,13 @@
 //! From a snapshot to a sample.
 
 use super::host::Host;
-use super::recorder::Recorder;
+use super::recorder::{Recorder, Unwound};
 use super::space::Space;
 use crate::arch::{FP, SP};
 use crate::model::observation::{Memory, Retake, Snapshot, Stack, StackCopy, Wait, word_in};
 use crate::model::record::{Activity, Lock, Record, Sample, Sink, StackEnd};
 use crate::model::resource::Resource;
+use crate::model::runtime::RuntimeStack;
 use crate::model::waits::CHILD_NOTICE;
 use crate::model::{Pid, Tick};
 use crate::sys::proc::Task;
@@ -39,17 +40,24 @@ impl<S: Sink> Recorder<S> {
         let Snapshot { tid, since, .. } = snapshot;
         let (pid, mut retake) = (self.threads.get(&tid)?.pid, None);
         let stack = match snapshot.stack {
-            Stack::Copied(copy) => self.unwind(Task { pid, tid }, &copy).inspect(|&(_, end)| {
-                let needs_walk = end == StackEnd::StackNotCopied;
-                let needs_stop =
-                    end == StackEnd::UnknownRegister && copy.registers.get(FP).is_none();
-                retake = (copy.is_unchecked && (needs_walk || needs_stop)).then_some(Retake {
-                    tid,
-                    since,
-                    needs_walk,
-                });
-            }),
-            Stack::Missing(end) => Some((Vec::new(), end)),
+            Stack::Copied(copy) => {
+                self.unwind(Task { pid, tid }, &copy)
+                    .inspect(|&Unwound { end, .. }| {
+                        let has_runtime =
+                            (self.processes.get(&pid)).is_some_and(|it| it.space.runtime.is_some());
+                        let needs_runtime = has_runtime && copy.runtime.is_none();
+                        let needs_walk = end == StackEnd::StackNotCopied;
+                        let needs_stop =
+                            end == StackEnd::UnknownRegister && copy.registers.get(FP).is_none();
+                        retake = (copy.is_unchecked && (needs_walk || needs_stop) || needs_runtime)
+                            .then_some(Retake {
+                                tid,
+                                since,
+                                needs_walk,
+                            });
+                    })
+            }
+            Stack::Missing(end) => Some(Unwound::empty(end)),
             Stack::Unchanged => None,
         };
         let activity = self.activity(pid, snapshot.wait);
@@ -60,17 +68,17 @@ impl<S: Sink> Recorder<S> {
             thread.written.take_if(|_| activity.awaited.is_some());
         }
         if let Some(stack) = stack {
-            (thread.frames, thread.end) = stack;
+            thread.stack = stack;
         }
         thread.activity = Some(activity);
         self.write_sample(tid, since);
         retake
     }
 
-    fn unwind(&mut self, task: Task, copy: &StackCopy) -> Option<(Vec<(u32, u64)>, StackEnd)> {
+    fn unwind(&mut self, task: Task, copy: &StackCopy) -> Option<Unwound> {
         // The kernel's own workers, such as io_uring's, have no user state.
         if copy.registers.pc == 0 && copy.registers.get(SP) == Some(0) {
-            return Some((Vec::new(), StackEnd::Root));
+            return Some(Unwound::empty(StackEnd::Root));
         }
         let space = self.processes.get(&task.pid)?.space.clone();
         let mut walk = self.walk(&space, task, copy);
@@ -92,7 +100,18 @@ impl<S: Sink> Recorder<S> {
         }
         let space = &self.processes.get(&task.pid)?.space;
         frames.extend(walk.frames.iter().map(|&address| space.locate(address)));
-        Some((frames, walk.end))
+        let mut unwound = Unwound {
+            frames,
+            ..Unwound::empty(walk.end)
+        };
+        if let Some(runtime) = space.runtime.clone() {
+            let stack = copy
+                .runtime
+                .as_ref()
+                .unwrap_or(const { &RuntimeStack::NOT_READ });
+            self.merge(&mut unwound, &walk, &runtime, stack);
+        }
+        Some(unwound)
     }
 
     /// The process may have gone on to map something else there, even to exec. So the mappings
@@ -122,6 +141,7 @@ impl<S: Sink> Recorder<S> {
         let mut lock = None;
         if let Resource::Futex {
             address,
+            kind,
             owner,
             joined,
         } = wait.resource
@@ -135,6 +155,7 @@ impl<S: Sink> Recorder<S> {
                 module_address,
                 owner: self.thread_id(owner),
                 joined: self.thread_id(joined),
+                kind: kind.into(),
             });
         }
         Activity {
@@ -157,11 +178,12 @@ impl<S: Sink> Recorder<S> {
         };
         let mut hold = |id| (self.modules.get(id).into_iter()).for_each(|e| e.is_sampled = true);
         activity.lock.iter().for_each(|lock| hold(lock.module));
+        (thread.stack.names.iter()).for_each(|name| self.journal.name(name));
         let sample = Sample {
             thread: thread.record.id,
             tick: 0,
-            node: self.journal.stack(&thread.frames, hold),
-            end: thread.end.into(),
+            node: self.journal.stack(&thread.stack.frames, hold),
+            end: thread.stack.end.into(),
             activity: self.journal.activity(activity),
         };
         if thread.written.replace(sample) != Some(sample) {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::modules::Modules;
 use crate::model::observation::Region;
 use crate::model::record::{Mapping, ModuleKind};
+use crate::runtime::Loaded;
 use crate::unwind::{AddressSpace, CodeRange};
 
 /// The three lists run in step.
@@ -12,6 +13,8 @@ pub struct Space {
     pub code: Arc<AddressSpace>,
     pub mappings: Vec<Mapping>,
     regions: Vec<Region>,
+    /// The first that can be read.
+    pub runtime: Option<Loaded>,
 }
 
 impl Space {
@@ -20,6 +23,7 @@ impl Space {
             code: Arc::new(AddressSpace::new(Vec::new())),
             mappings: Vec::new(),
             regions: Vec::new(),
+            runtime: None,
         }
     }
 
@@ -27,7 +31,8 @@ impl Space {
     pub fn with(
         &self,
         regions: Vec<Region>,
-        mut resolve: impl FnMut(&Region) -> (CodeRange, Mapping),
+        modules: &mut Modules,
+        mut resolve: impl FnMut(&Region, &mut Modules) -> (CodeRange, Mapping),
     ) -> Self {
         let parts = regions
             .iter()
@@ -35,13 +40,29 @@ impl Space {
                 Some(at) if self.regions[at] == *region => {
                     (self.code.ranges()[at].clone(), self.mappings[at].clone())
                 }
-                _ => resolve(region),
+                _ => resolve(region, modules),
             });
-        let (ranges, mappings) = parts.unzip();
+        let (ranges, mappings): (_, Vec<_>) = parts.unzip();
+        let runtime = mappings.iter().find_map(|mapping| {
+            let layout = modules
+                .get(mapping.module)?
+                .runtime
+                .as_ref()?
+                .as_ref()
+                .ok()?
+                .clone();
+            Some(Loaded {
+                layout,
+                bias: mapping.bias,
+            })
+        });
+        let mut code = AddressSpace::new(ranges);
+        code.has_runtime = runtime.is_some();
         Self {
-            code: Arc::new(AddressSpace::new(ranges)),
+            code: Arc::new(code),
             mappings,
             regions,
+            runtime,
         }
     }
 

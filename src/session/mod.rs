@@ -130,6 +130,7 @@ impl Session {
         let (method, max_depth) = (plan.method, plan.max_depth as usize);
         let walker = move || Walker::new(method, max_depth);
         let prewalker = Box::new(TablePrewalker::new(spaces.clone(), walker()));
+        let runtimes = spaces.runtimes.clone();
         let (settings, (started, start)) = (plan.settings.clone(), mpsc::channel());
         let (to_recorder, ended) = (channel.clone(), engine_ended.clone());
         let engine = thread::Builder::new()
@@ -140,7 +141,7 @@ impl Session {
                     settings,
                     subject,
                     to_recorder,
-                    prewalker,
+                    (prewalker, runtimes),
                     |start_ns, abilities| {
                         Ok(started.send((start_ns, abilities, nix::unistd::gettid()))?)
                     },

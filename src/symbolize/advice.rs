@@ -4,6 +4,7 @@ use rustc_hash::FxHashMap;
 
 use crate::model::record::{Module, ModuleKind, State};
 use crate::model::recording::{Recording, Span};
+use crate::model::runtime::Language;
 
 /// Less of the time than this is not worth a warning.
 const NOTABLE_PERCENT: u64 = 10;
@@ -70,12 +71,14 @@ fn nameless_periods(
     let mut counted_for = vec![0; recording.modules.len()];
     for (stack, weight) in by_stack {
         let frames: Vec<_> = recording.frames(stack).collect();
+        let is_read = (frames.iter()).any(|it| recording.module(it).kind() == ModuleKind::Runtime);
         for (depth, node) in frames.iter().enumerate() {
             let name = recording.names.get(&(node.module, node.address));
             let module = node.module as usize;
             // Every stack starts with a stripped libc's private functions, which nobody misses.
             let is_start_up = depth > 0 && frames.len() - depth <= 3;
-            let matters = !(is_start_up && recording.modules[module].is_c_library());
+            let is_plumbing = is_read && recording.modules[module].language() != Language::Native;
+            let matters = !(is_plumbing || is_start_up && recording.modules[module].is_c_library());
             if matters && name.is_some_and(|name| name.nameless) && counted_for[module] != stack {
                 counted_for[module] = stack;
                 periods[module] += weight;
@@ -95,6 +98,7 @@ fn cause(recording: &Recording, module: &Module) -> (String, &'static str) {
             "the kernel".into(),
             "record as a user who can read the addresses in /proc/kallsyms",
         ),
+        ModuleKind::Runtime => (module.file_name(), "the capture is damaged"),
         ModuleKind::Unreadable => (
             module.file_name(),
             "it must be a 64-bit ELF file that you may read",

@@ -97,7 +97,7 @@ impl Symbolizer {
                 ModuleKind::Elf => self.in_elf(module, source, &wanted, progress, &mut warnings),
                 ModuleKind::Jit => perf_map::answers(module, source, &wanted.code, &mut warnings),
                 ModuleKind::Kernel => kernel::answers(&recording.header, &wanted.code),
-                ModuleKind::Unreadable => Answers::default(),
+                ModuleKind::Unreadable | ModuleKind::Runtime => Answers::default(),
             };
             let mut is_lost = false;
             for &address in wanted.code.union(&wanted.variables) {
@@ -241,7 +241,9 @@ fn to_name(id: u32, module: &Module, address: u64, answer: Option<Answer>) -> Na
         _ if id == 0 => "[unknown]".to_owned(),
         ModuleKind::Jit => JIT.to_owned(),
         ModuleKind::Kernel => "[kernel]".to_owned(),
-        ModuleKind::Elf | ModuleKind::Unreadable => format!("{}+{start:#x}", module.file_name()),
+        ModuleKind::Elf | ModuleKind::Unreadable | ModuleKind::Runtime => {
+            format!("{}+{start:#x}", module.file_name())
+        }
     };
     let mut name = Name {
         module: id,

@@ -68,6 +68,18 @@ impl Remote<'_> {
         }
     }
 
+    /// Fills `buffer` with blocks of one size, in one call. Returns how many of them, from the
+    /// first on, could be read.
+    pub fn read_blocks(self, starts: &[u64], size: usize, buffer: &mut [u8]) -> usize {
+        let runs = starts.chunk_by(|one, next| one.wrapping_add(size as u64) == *next);
+        let remote = Vec::from_iter(runs.map(|run| RemoteIoVec {
+            base: run[0] as usize,
+            len: run.len() * size,
+        }));
+        let tid = nix::unistd::Pid::from_raw(self.tid);
+        process_vm_readv(tid, &mut [IoSliceMut::new(buffer)], &remote).unwrap_or(0) / size
+    }
+
     /// Up to `length` bytes.
     pub fn bytes(self, address: u64, length: usize) -> Vec<u8> {
         let mut bytes = vec![0; length];

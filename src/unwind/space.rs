@@ -32,6 +32,8 @@ pub struct CodeRange {
 pub struct AddressSpace {
     ranges: Vec<CodeRange>,
     pub(super) serial: u64,
+    /// Its stacks are walked beyond the usual depth.
+    pub has_runtime: bool,
 }
 
 /// Names a cache's entries without keeping what they came from alive.
@@ -71,7 +73,11 @@ impl AddressSpace {
     /// The ranges must be in order and must not overlap.
     pub fn new(ranges: Vec<CodeRange>) -> Self {
         let serial = next_serial();
-        Self { ranges, serial }
+        Self {
+            ranges,
+            serial,
+            has_runtime: false,
+        }
     }
 
     pub fn ranges(&self) -> &[CodeRange] {

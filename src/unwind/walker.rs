@@ -1,5 +1,7 @@
 //! Walks one stack.
 
+use std::ops::Range;
+
 use super::frame_pointer::FramePointerStep;
 use super::rule::{Cfa, Rule, Saved};
 use super::site::{Place, Plan, Site, Sites};
@@ -9,9 +11,12 @@ use crate::arch::{FP, SP, code_address};
 use crate::model::observation::Memory;
 use crate::model::record::StackEnd;
 use crate::model::registers::Registers;
+use crate::model::runtime::MOST_FRAMES;
 
 /// A stack may change to other memory so often: for signals, coroutines, grown segments.
 const MOST_HOPS: usize = 256;
+/// An interpreter may take several native frames for each of its own.
+const DEPTH_WITH_RUNTIME: usize = 8 * MOST_FRAMES;
 /// Of the function that a root calls.
 const LARGEST_FIRST_FRAME: u64 = 128;
 /// No function without a table is believed to have a larger frame.
@@ -33,6 +38,8 @@ pub struct Walker {
 pub struct Walk {
     /// Run-time addresses inside the executing instructions, innermost first.
     pub frames: Vec<u64>,
+    /// For each frame, its part of the stack. Empty where that is unknown.
+    pub extents: Vec<Range<u64>>,
     pub end: StackEnd,
     /// The root's sp, if the walk went straight up to it.
     pub top: Option<u64>,
@@ -92,18 +99,30 @@ impl Walker {
             is_deduced: false,
         };
         let (mut frames, mut hops) = (Vec::with_capacity(32), Vec::new());
-        let mut certain = 0;
+        let (mut extents, mut certain) = (Vec::with_capacity(32), 0);
+        let least = if space.has_runtime {
+            DEPTH_WITH_RUNTIME
+        } else {
+            0
+        };
         let mut end = loop {
             let step = self.step(target, &frame, &mut frames);
             if !frame.is_deduced {
                 certain = frames.len();
             }
+            let (sp, caller_sp) = (
+                frame.registers.get(SP),
+                step.ok().and_then(|it| it.registers.get(SP)),
+            );
+            extents.resize(
+                frames.len(),
+                sp.zip(caller_sp).map_or(0..0, |(sp, end)| sp..end),
+            );
             let caller = match step {
-                Ok(_) if frames.len() >= self.max_depth => break StackEnd::Truncated,
+                Ok(_) if frames.len() >= self.max_depth.max(least) => break StackEnd::Truncated,
                 Ok(caller) => caller,
                 Err(end) => break end,
             };
-            let (sp, caller_sp) = (frame.registers.get(SP), caller.registers.get(SP));
             // A leaf on arm64 has no frame at all.
             if caller_sp < sp || caller_sp == sp && frame.is_return {
                 if hops.contains(&caller_sp) || hops.len() == MOST_HOPS {
@@ -117,12 +136,14 @@ impl Walker {
             && !matches!(end, StackEnd::NotSampled | StackEnd::StackNotCopied);
         if frame.is_deduced && may_be_wrong {
             frames.truncate(certain);
+            extents.truncate(certain);
             end = StackEnd::UnknownRegister;
         }
         let is_straight = end == StackEnd::Root && hops.is_empty();
         let top = frame.registers.get(SP).filter(|_| is_straight);
         Walk {
             frames,
+            extents,
             end,
             top,
             unmapped: target.unmapped,

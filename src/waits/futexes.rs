@@ -3,7 +3,7 @@
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{Link, Moment, Peer, Via, WaitGraph};
-use crate::model::record::ModuleKind;
+use crate::model::record::{Lock, LockKind, ModuleKind};
 use crate::model::recording::{Recording, Span};
 use crate::model::waits::Wake;
 
@@ -102,6 +102,7 @@ fn futex_use(recording: &Recording, node: u32) -> FutexUse {
         (recording.frames(node).take(KERNEL_DEPTH))
             .skip_while(|node| in_kernel(node.module))
             .take(WAITER_DEPTH)
+            .take_while(|node| recording.module(node).kind() != ModuleKind::Runtime)
             .filter_map(|node| recording.name(node))
             .flat_map(|name| &name.symbols)
     };
@@ -117,19 +118,20 @@ impl<'a> WaitGraph<'a> {
     /// The variable, if it is a global; otherwise its address.
     pub fn futex_name(&self, span: &Span) -> Option<String> {
         let address = || Some(format!("{:#x}", self.futexes.word(self.recording, span)?.1));
-        self.futex_variable(span).cloned().or_else(address)
+        self.futex_variable(span)
+            .map(str::to_owned)
+            .or_else(address)
     }
 
-    pub fn futex_variable(&self, span: &Span) -> Option<&'a String> {
+    pub fn futex_variable(&self, span: &Span) -> Option<&'a str> {
         let lock = self.recording.activity(span).lock?;
+        if let Some(name) = lock.kind().name() {
+            return Some(name);
+        }
         let name_at = |address| {
             let name = self.recording.names.get(&(lock.module, address));
-            Some(
-                &name
-                    .filter(|name| lock.module != 0 && !name.nameless)?
-                    .symbols[0]
-                    .name,
-            )
+            let name = name.filter(|name| lock.module != 0 && !name.nameless)?;
+            Some(name.symbols[0].name.as_str())
         };
         let is_condition = self.futex_use(span) == FutexUse::PthreadCondition;
         let [new, old, pair] =
@@ -144,7 +146,24 @@ impl<'a> WaitGraph<'a> {
     /// Any futex word can look like a held mutex, so the stack has to agree.
     pub fn mutex_owner(&self, span: &Span) -> Option<u32> {
         let owner = self.recording.activity(span).lock?.owner;
-        (owner != 0 && self.futex_use(span) == FutexUse::PthreadMutex).then_some(owner)
+        let is_mutex = self.futex_use(span) == FutexUse::PthreadMutex;
+        (owner != 0 && (is_mutex || self.runtime_lock(span).is_some())).then_some(owner)
+    }
+
+    /// If the span waits for one of a runtime's own locks.
+    pub fn runtime_lock(&self, span: &Span) -> Option<Lock> {
+        let lock = self.recording.activity(span).lock;
+        lock.filter(|lock| lock.kind() != LockKind::Futex)
+    }
+
+    /// Threads are read one after another, so the holder of a runtime's lock may have been seen
+    /// before it took that, or after it gave that up.
+    pub(super) fn is_changing_hands(&self, span: &Span, moment: &mut Moment) -> bool {
+        self.runtime_lock(span).is_some_and(|lock| {
+            let holder = (lock.owner != 0).then(|| self.span_at(lock.owner, moment));
+            let wanted = holder.flatten().map(|it| self.runtime_lock(it));
+            wanted.is_none_or(|it| it.is_some_and(|it| it.address == lock.address))
+        })
     }
 
     pub(super) fn joined_thread(&self, span: &Span) -> Option<u32> {
@@ -154,6 +173,7 @@ impl<'a> WaitGraph<'a> {
 
     pub(super) fn futex_link(&self, span: &Span, moment: &mut Moment) -> Option<Link<'a>> {
         let (via, (thread, is_certain)) = match (self.mutex_owner(span), self.joined_thread(span)) {
+            _ if self.is_changing_hands(span, moment) => return None,
             (Some(owner), _) => (Via::Mutex, (owner, true)),
             (_, Some(joined)) => (Via::Child, (joined, true)),
             _ => (Via::Wake, self.first_waker(span, moment)?),

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 /// A part may import only those before it.
-const CRATE: &str = "model arch sys http binary unwind engine record capture import symbolize \
+const CRATE: &str = "model arch sys http binary unwind runtime engine record capture import symbolize \
     waits profile analysis export push session api cli";
 const ENGINE: &str = "calls settings channel activity blocked memory peers targets backend attach \
     examine peer_search tick ptrace perf driver";

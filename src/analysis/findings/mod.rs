@@ -15,6 +15,7 @@ use crate::model::Tick;
 use crate::model::recording::Span;
 use crate::model::words::{duration, shortened};
 use crate::profile::Profile;
+use crate::runtime::own_function;
 use crate::waits::{Moment, WaitGraph};
 
 const MOST_FINDINGS: usize = 3;
@@ -39,6 +40,7 @@ pub enum Kind {
     Deadlock,
     Hang,
     Stage,
+    Gil,
     Lock,
     Peer,
     Handoff,
@@ -122,12 +124,8 @@ impl Evidence<'_, '_> {
     }
 
     fn function(&self, span: &Span) -> Option<Rc<str>> {
-        let find = || {
-            self.graph
-                .recording
-                .own_function(span.node)
-                .map(|it| shortened(&it, 100).into())
-        };
+        let find =
+            || own_function(self.graph.recording, span.node).map(|it| shortened(&it, 100).into());
         self.functions
             .borrow_mut()
             .entry(span.node)

@@ -7,6 +7,7 @@ use indexmap::{IndexMap, IndexSet};
 
 use super::{Evidence, Finding, Kind, covered, in_function};
 use crate::model::Tick;
+use crate::model::record::LockKind;
 use crate::model::recording::Span;
 use crate::model::waits::{FileWait, SocketRole};
 use crate::waits::{FutexUse, Link, Moment, Naming, Peer, Via};
@@ -130,7 +131,10 @@ impl<'a> Evidence<'_, 'a> {
             .peer_process(link.peer)
             .is_some_and(|it| graph.family.is_child(it, own));
         match link.via {
-            Via::Mutex => Some(Kind::Lock),
+            Via::Mutex => Some(match graph.runtime_lock(span).map(|lock| lock.kind()) {
+                Some(LockKind::Gil) => Kind::Gil,
+                _ => Kind::Lock,
+            }),
             Via::File(end) => match (end.file.kind(), end.role()) {
                 (FileWait::Lock, _) => Some(Kind::Lock),
                 (FileWait::SocketRead, SocketRole::Accepted) => None,
@@ -227,8 +231,9 @@ impl<'a> Evidence<'_, 'a> {
                 "both ends of the pipeline wait for {peer}, which spends {}{place}",
                 self.share(spent)
             ),
-            (Kind::Lock, via) => {
+            (Kind::Lock | Kind::Gil, via) => {
                 let lock = match (via, self.graph.futex_variable(waiter)) {
+                    (_, Some(name)) if kind == Kind::Gil => format!("the {name}"),
                     (Via::File(end), _) => format!("the lock on {}", end.name),
                     (_, Some(name)) => format!("the lock {name}"),
                     _ => "a lock".to_owned(),

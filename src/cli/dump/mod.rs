@@ -8,6 +8,7 @@ use super::{args, terminal};
 use crate::analysis::dump::Dump;
 use crate::engine::Settings;
 use crate::engine::targets::Selection;
+use crate::runtime::Frames;
 use crate::session::{self, MOST_RATE, Named};
 
 /// The one tick comes within a period, so the period is short.
@@ -17,6 +18,12 @@ pub fn dump(arguments: args::Dump) -> Result<()> {
     let mut symbolizer = arguments.debug.symbolizer()?;
     session::prepare()?;
     let targets = arguments.target.select(true)?;
+    let usual = if arguments.json {
+        Frames::All
+    } else {
+        Frames::Mixed
+    };
+    let frames = arguments.frames.chosen().unwrap_or(usual);
     let mut look = |targets: Selection| -> Result<Dump> {
         let settings = Settings {
             once: true,
@@ -25,7 +32,11 @@ pub fn dump(arguments: args::Dump) -> Result<()> {
         };
         let segment = session::record(settings, arguments.max_depth, targets)?;
         let named = Named::segment(&segment, &mut symbolizer, &mut |_| ())?;
-        Ok(Dump::new(&named.reader.into_recording(), named.warnings))
+        Ok(Dump::new(
+            &named.reader.into_recording(),
+            frames,
+            named.warnings,
+        ))
     };
     let mut dump = look(targets.clone())?;
     // Threads are read one after another, so a cycle that is seen once may never have existed.

@@ -1,10 +1,11 @@
 //! A dump for people.
 
+use std::fmt::Display;
 use std::io::{self, Write};
 
-use indexmap::IndexMap;
+use indexmap::{IndexMap, IndexSet};
 
-use crate::analysis::dump::{Dump, Function, Process, Thread};
+use crate::analysis::dump::{Dump, Function, Process, Task, Thread};
 use crate::model::record::State;
 use crate::model::words::{counted, shortened};
 use crate::waits::{DeadlockLink, Party};
@@ -65,7 +66,40 @@ fn write_process(process: &Process, out: &mut dyn Write) -> io::Result<()> {
             .try_for_each(|frame| write_frame(frame, out))?;
         (end.marker()).map_or(Ok(()), |marker| writeln!(out, "      {marker}"))?;
     }
+    write_tasks(&process.tasks, out)
+}
+
+/// The largest group comes first.
+fn write_tasks(tasks: &[Task], out: &mut dyn Write) -> io::Result<()> {
+    let mut groups: IndexMap<_, Vec<&Task>> = IndexMap::new();
+    for task in tasks {
+        groups.entry(&task.frames).or_default().push(task);
+    }
+    groups.sort_by(|_, one, _, other| other.len().cmp(&one.len()));
+    for (frames, tasks) in groups {
+        let names = IndexSet::<&str>::from_iter(tasks.iter().map(|task| &*task.name));
+        let awaited =
+            IndexSet::<&str>::from_iter(tasks.iter().filter_map(|it| it.awaits.as_deref()));
+        let awaits = match awaited.is_empty() {
+            true => "ready to run".to_owned(),
+            false => format!("awaiting {}", listed(awaited.into_iter())),
+        };
+        let count = counted(tasks.len() as u64, "task");
+        writeln!(out, "\n  {count} ({}): {awaits}", listed(names.into_iter()))?;
+        frames
+            .iter()
+            .try_for_each(|frame| write_frame(frame, out))?;
+    }
     Ok(())
+}
+
+fn listed(items: impl ExactSizeIterator<Item: Display>) -> String {
+    let more = items.len().saturating_sub(MOST_LISTED);
+    let first = Vec::from_iter(items.take(MOST_LISTED).map(|it| it.to_string())).join(", ");
+    match more {
+        0 => first,
+        _ => format!("{first} and {more} more"),
+    }
 }
 
 /// One line for each thing that threads with the same stack wait on.
@@ -82,19 +116,8 @@ fn write_waits(threads: &[&Thread], out: &mut dyn Write) -> io::Result<()> {
             .push(thread);
     }
     for (wait, threads) in waits.iter().take(MOST_LISTED) {
-        let listed = threads
-            .iter()
-            .take(MOST_LISTED)
-            .map(|it| format!("{} ({})", it.name, it.tid));
-        let more = match threads.len().saturating_sub(MOST_LISTED) {
-            0 => String::new(),
-            more => format!(" and {more} more"),
-        };
-        writeln!(
-            out,
-            "  {}{more}: {wait}",
-            listed.collect::<Vec<_>>().join(", ")
-        )?;
+        let names = threads.iter().map(|it| format!("{} ({})", it.name, it.tid));
+        writeln!(out, "  {}: {wait}", listed(names))?;
     }
     match waits.values().skip(MOST_LISTED).map(Vec::len).sum() {
         0 => Ok(()),
@@ -119,15 +142,9 @@ fn parties(thread: &Thread) -> String {
             party.tid.unwrap_or(party.pid)
         )
     };
-    let names = Vec::from_iter(thread.waits_for.iter().take(MOST_LISTED).map(name)).join(", ");
-    match thread.waits_for.len() {
-        0 => String::new(),
-        1..=MOST_LISTED => format!(", {} {names}", thread.relation),
-        all => format!(
-            ", {} {names} and {} more",
-            thread.relation,
-            all - MOST_LISTED
-        ),
+    match &thread.waits_for[..] {
+        [] => String::new(),
+        all => format!(", {} {}", thread.relation, listed(all.iter().map(name))),
     }
 }
 

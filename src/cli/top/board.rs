@@ -9,6 +9,7 @@ use crate::model::Pid;
 use crate::model::recording::{Recording, Span};
 use crate::model::words::percent;
 use crate::profile::{FunctionTime, Input, Mode, Profile, View, functions};
+use crate::runtime::{Frames, own_function};
 use crate::waits::{Moment, WaitGraph};
 
 /// Shares are of this much of the latest time.
@@ -32,7 +33,7 @@ pub struct ThreadRow {
 }
 
 impl Board {
-    pub fn new(recording: &mut Recording, mode: Mode) -> Self {
+    pub fn new(recording: &mut Recording, mode: Mode, frames: Frames) -> Self {
         let period_ns = recording.header.period_ns;
         let first = recording
             .ticks
@@ -40,6 +41,7 @@ impl Board {
         let threads = thread_rows(recording, first);
         let view = View {
             mode,
+            frames: Some(frames),
             from: Some(Duration::from_nanos(u64::from(first) * period_ns)),
             ..View::default()
         };
@@ -108,7 +110,7 @@ fn wait<'a>(graph: &WaitGraph<'a>, span: &'a Span) -> String {
             let words = graph.describe_link(span, chain.links.first()?.1, moment);
             let function = chain
                 .cause
-                .and_then(|it| graph.recording.own_function(it.node));
+                .and_then(|it| own_function(graph.recording, it.node));
             Some(function.map_or(words.clone(), |function| format!("{words}, in {function}")))
         });
     with_peer.unwrap_or_else(|| graph.describe(span))

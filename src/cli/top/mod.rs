@@ -22,6 +22,7 @@ use crate::capture::Position;
 use crate::engine::{Order, Subject};
 use crate::export::Format;
 use crate::profile::{Input, Mode, Profile, View};
+use crate::runtime::Frames;
 use crate::session::destination::Destination;
 use crate::session::rotation::stamped;
 use crate::session::{self, Named, Plan, Segment, Session};
@@ -42,6 +43,7 @@ struct Viewer {
     /// With the time of the restatement that it was read from.
     named: Option<(Named, u64)>,
     screen: Screen,
+    frames: Frames,
 }
 
 /// Gives the terminal back, even in a panic.
@@ -83,6 +85,7 @@ pub fn top(arguments: Top) -> Result<()> {
         symbolizer,
         named: None,
         screen,
+        frames: arguments.frames.chosen().unwrap_or(Frames::Mixed),
     };
     let mut borrowed = Borrowed(ratatui::try_init().context("can't set up the terminal")?);
     let watched = viewer.watch(&mut borrowed.0, &signals);
@@ -198,7 +201,7 @@ impl Viewer {
         if let Some((named, _)) = &mut self.named {
             self.screen.board = named
                 .reader
-                .with_recording(|it| Board::new(it, self.screen.mode));
+                .with_recording(|it| Board::new(it, self.screen.mode, self.frames));
         }
     }
 
@@ -222,6 +225,7 @@ impl Viewer {
         capture.write_private(|out| files::copy_whole(&segment.file, out))?;
         let view = View {
             mode: self.screen.mode,
+            frames: Some(self.frames),
             ..View::default()
         };
         let inputs = [Input::Recording(named.reader.into_recording())];

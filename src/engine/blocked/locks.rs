@@ -2,9 +2,9 @@
 
 use rustc_hash::FxHashMap;
 
+use super::InnerIds;
 use crate::model::Pid;
-use crate::sys::budget::Budget;
-use crate::sys::clock::MILLISECOND;
+use crate::model::record::LockKind;
 use crate::sys::memory::Remote;
 use crate::sys::proc::{KernelEntry, Task};
 
@@ -17,40 +17,33 @@ const LARGEST_TID: u32 = 1 << 22;
 pub struct Locks {
     /// Threads whose wait looks like one for a pthread mutex, and its address.
     waiters: FxHashMap<Pid, u64>,
-    /// Each thread's id as the process's own pid namespace numbers it, once that has been read.
-    inner_ids: FxHashMap<Pid, Option<Pid>>,
-    is_namespaced: Option<bool>,
-    /// For reading those ids, of which there may be thousands.
-    budget: Budget,
-    is_incomplete: bool,
+    pub ids: InnerIds,
 }
 
 /// The threads that a futex word names.
 #[derive(Clone, Copy, Default)]
 pub struct FutexThreads {
+    /// The runtime's lock that the word serves, with its address.
+    pub lock: Option<(LockKind, u64)>,
     pub owner: Option<Pid>,
     pub joined: Option<Pid>,
 }
 
 impl Locks {
-    /// With only one tick, there is no later one to leave work to.
     pub fn new(has_one_tick: bool) -> Self {
         Self {
             waiters: FxHashMap::default(),
-            inner_ids: FxHashMap::default(),
-            is_namespaced: None,
-            budget: Budget::new(if has_one_tick { 0 } else { 20 }, MILLISECOND),
-            is_incomplete: false,
+            ids: InnerIds::new(has_one_tick),
         }
     }
 
     pub fn add_thread(&mut self, tid: Pid) {
-        self.inner_ids.insert(tid, None);
+        self.ids.add_thread(tid);
     }
 
     pub fn remove_thread(&mut self, tid: Pid) {
         self.waiters.remove(&tid);
-        self.inner_ids.remove(&tid);
+        self.ids.remove_thread(tid);
     }
 
     pub fn note_running(&mut self, tid: Pid) {
@@ -64,19 +57,20 @@ impl Locks {
         self.waiters
             .extend(mutex.map(|address| (task.tid, address)));
         FutexThreads {
+            lock: None,
             owner: mutex.and_then(|address| self.owner(task, remote, address)),
-            joined: joined_id(entry).and_then(|inner| self.thread_with_id(task, inner)),
+            joined: joined_id(entry).and_then(|inner| self.ids.outer(task, inner)),
         }
     }
 
     /// Whether the search for an owner has been put off.
     pub fn is_incomplete(&self) -> bool {
-        self.is_incomplete
+        self.ids.is_incomplete
     }
 
     /// Each waiter, its mutex and who holds that now. A mutex can change hands while they sleep on.
     pub fn owners(&mut self, pid: Pid, memory: Remote) -> Vec<(Pid, u64, Option<Pid>)> {
-        self.is_incomplete = false;
+        self.ids.is_incomplete = false;
         let (waiters, mut owners) = (self.waiters.clone(), FxHashMap::default());
         let with_owner = |(tid, address)| {
             let read = || self.owner(Task { pid, tid }, Remote { tid, ..memory }, address);
@@ -96,26 +90,7 @@ impl Locks {
             [first, first >> 32, second, second >> 32].map(|it| it as u32),
             before,
         )?;
-        self.thread_with_id(task, inner as Pid)
-    }
-
-    /// The thread that the process itself knows by this id.
-    fn thread_with_id(&mut self, task: Task, inner: Pid) -> Option<Pid> {
-        let read = |tid| Task { tid, ..task }.status().ok()?.inner_id();
-        let is_namespaced = || read(task.tid).is_some_and(|id| id != task.tid);
-        if !*self.is_namespaced.get_or_insert_with(is_namespaced) {
-            return self.inner_ids.contains_key(&inner).then_some(inner);
-        }
-        let mut is_incomplete = false;
-        let found = self.inner_ids.iter_mut().find_map(|(&tid, id)| {
-            if id.is_none() && !is_incomplete {
-                *id = self.budget.spend(|| read(tid).unwrap_or(0));
-                is_incomplete = id.is_none();
-            }
-            (inner > 0 && *id == Some(inner)).then_some(tid)
-        });
-        self.is_incomplete |= is_incomplete && found.is_none();
-        found
+        self.ids.outer(task, inner as Pid)
     }
 }
 

@@ -4,7 +4,7 @@ use super::FutexThreads;
 use crate::arch;
 use crate::engine::calls::{self, Subject};
 use crate::model::observation::Wait;
-use crate::model::record::State;
+use crate::model::record::{LockKind, State};
 use crate::model::resource::{OpenFile, Resource};
 use crate::model::text::printable_bytes;
 use crate::sys::memory::Remote;
@@ -26,7 +26,11 @@ pub fn describe(
     remote: Remote,
     state: State,
     entry: &KernelEntry,
-    FutexThreads { owner, joined }: FutexThreads,
+    FutexThreads {
+        lock,
+        owner,
+        joined,
+    }: FutexThreads,
 ) -> Wait {
     let mut wait = Wait::plain(state);
     let Some((number, arguments)) = entry.call.filter(|_| wait.state != State::Stopped) else {
@@ -46,7 +50,8 @@ pub fn describe(
         }
         Subject::Child(at) => child(task, number, &arguments, at),
         Subject::Futex => Resource::Futex {
-            address: arguments[0],
+            address: lock.map_or(arguments[0], |lock| lock.1),
+            kind: lock.map_or(LockKind::Futex, |lock| lock.0),
             owner,
             joined,
         },

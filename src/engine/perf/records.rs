@@ -5,6 +5,7 @@ use perf_event_open_sys::bindings as abi;
 use crate::arch::{self, SP};
 use crate::model::Pid;
 use crate::model::observation::{Region, StackCopy};
+use crate::model::runtime::RuntimeStack;
 use crate::model::text::printable_bytes;
 use crate::sys::proc::Task;
 
@@ -130,6 +131,8 @@ fn parse_stack(mut fields: Fields) -> Option<Box<StackCopy>> {
         .filter(|stack| !stack.is_empty())?;
     let mut copy = StackCopy::new(registers, vec![(registers.get(SP)?, filled.to_vec())]);
     (copy.kernel_frames, copy.is_unchecked) = (kernel_frames, true);
+    // By now they are those of another moment.
+    copy.runtime = Some(RuntimeStack::NOT_READ);
     Some(Box::new(copy))
 }
 

@@ -24,6 +24,8 @@ pub struct Taken {
     since: Tick,
     pub wait: Wait,
     copy: StackCopy,
+    /// The recorder may order it again.
+    is_urgent: bool,
     /// When the thread stopped, as far as is known.
     pub stopped_at: u64,
 }
@@ -161,7 +163,7 @@ impl Taken {
         } else {
             process.mappings.look_up(task, registers.pc);
         }
-        let (copy, wait) = match request.blocked {
+        let (mut copy, wait) = match request.blocked {
             Some(entry) if is_still_at(&entry, &registers) => {
                 let thread = job.thread(tid)?;
                 thread.last_call.note_woken();
@@ -177,6 +179,7 @@ impl Taken {
             }
         };
         Some(Self {
+            is_urgent: job.copy_runtime_frames(task, &mut copy) || memory::is_blind(&copy),
             task,
             since: request.since,
             wait,
@@ -187,10 +190,9 @@ impl Taken {
 
     pub fn send(self, job: &mut Job) {
         job.find_code(self.task, self.copy.registers.pc);
-        let is_blind = memory::is_blind(&self.copy);
         let stack = Stack::Copied(Box::new(self.copy));
         job.snapshot(self.task.tid, self.since, self.wait, stack);
-        if is_blind {
+        if self.is_urgent {
             job.channel.hurry();
         }
     }

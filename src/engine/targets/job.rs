@@ -18,6 +18,7 @@ use crate::engine::settings::Settings;
 use crate::model::observation::{Observation, Origin, Prewalker, Snapshot, Stack, Wait};
 use crate::model::record::{Costs, Disturbance, DisturbanceKind, StackEnd, State};
 use crate::model::{Pid, Tick};
+use crate::runtime::Runtimes;
 use crate::sys::clock;
 use crate::sys::memory::Remote;
 use crate::sys::proc::{Stat, Task};
@@ -37,7 +38,8 @@ pub struct Job {
     pub pauses: Pauses,
     pub peers: Peers,
     pub wakes: Wakes,
-    processes: FxHashMap<Pid, Process>,
+    pub(super) runtimes: Runtimes,
+    pub(super) processes: FxHashMap<Pid, Process>,
     /// Each thread's process.
     pids: FxHashMap<Pid, Pid>,
     maps_reader: MapsReader,
@@ -47,7 +49,12 @@ pub struct Job {
 }
 
 impl Job {
-    pub fn new(settings: Settings, channel: Arc<Channel>, prewalker: Box<dyn Prewalker>) -> Self {
+    pub fn new(
+        settings: Settings,
+        channel: Arc<Channel>,
+        prewalker: Box<dyn Prewalker>,
+        runtimes: Runtimes,
+    ) -> Self {
         Self {
             schedule: Schedule::new(settings.period_ns),
             peers: Peers::new(settings.once),
@@ -58,6 +65,7 @@ impl Job {
             has_command_ended: false,
             costs: Costs::default(),
             pauses: Pauses::default(),
+            runtimes,
             processes: FxHashMap::default(),
             pids: FxHashMap::default(),
             maps_reader: MapsReader::default(),
@@ -105,6 +113,12 @@ impl Job {
 
     pub fn thread(&mut self, tid: Pid) -> Option<&mut Thread> {
         self.process_of(tid)?.threads.get_mut(&tid)
+    }
+
+    /// Whether its name rules out a stop.
+    pub fn is_excluded(&self, tid: Pid) -> bool {
+        let thread = || self.processes.get(self.pids.get(&tid)?)?.threads.get(&tid);
+        thread().is_some_and(|thread| self.settings.excludes(&thread.name))
     }
 
     pub fn account(&mut self, tid: Pid) -> Option<&mut Account> {
@@ -164,7 +178,10 @@ impl Job {
     /// Adds a process with no threads yet. If its pid is known, this is an exec.
     pub fn start_process(&mut self, pid: Pid, parent: Pid, name: String, origin: Origin) {
         self.end_threads(pid);
-        let process = Process::new(pid, name.clone(), origin, self.settings.once);
+        let mut process = Process::new(pid, name.clone(), origin, self.settings.once);
+        if let Some(parent) = self.process(parent).filter(|_| origin == Origin::Fork) {
+            process.runtime = parent.runtime.inherited();
+        }
         self.processes.insert(pid, process);
         self.peers.add_process(pid);
         self.channel.send(Observation::ProcessStarted {
@@ -306,9 +323,13 @@ impl Job {
         }
     }
 
-    /// Returns whether the name is new.
+    /// Takes the kernel's name, unless a runtime has one for the thread. Returns whether that is new.
     pub fn rename(&mut self, tid: Pid, name: &str) -> bool {
-        let Some(thread) = self.thread(tid).filter(|thread| thread.name != name) else {
+        let Some(process) = self.process_of(tid) else {
+            return false;
+        };
+        let name = process.runtime.thread_name(tid).unwrap_or(name);
+        let Some(thread) = process.threads.get_mut(&tid).filter(|it| it.name != name) else {
             return false;
         };
         let name = name.to_owned();

@@ -4,6 +4,7 @@ mod job;
 mod name_checks;
 mod process;
 pub mod refusal;
+mod runtime;
 mod selection;
 mod snapshots;
 mod titles;

@@ -2,6 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
+use super::runtime::ProcessRuntime;
 use super::snapshots::Snapshots;
 use super::titles::Title;
 use crate::engine::activity::{Counters, RunClocks, RunDetector, SearchBudgets};
@@ -22,6 +23,7 @@ pub struct Process {
     pub counters: Counters,
     pub locks: Locks,
     pub title: Title,
+    pub(super) runtime: ProcessRuntime,
     /// Its stacks can lead outside the stretch from sp to the top.
     pub needs_walks: bool,
     /// A 32-bit process, which no backend follows.
@@ -52,6 +54,7 @@ impl Process {
             counters: Counters::default(),
             locks: Locks::new(has_one_tick),
             title: Title::default(),
+            runtime: ProcessRuntime::default(),
             needs_walks: false,
             is_foreign: false,
         }
@@ -74,6 +77,7 @@ impl Process {
     pub(super) fn remove_thread(&mut self, tid: Pid) {
         (self.runs).remove(tid, &mut KernelClocks(self.pid, &mut self.threads));
         self.locks.remove_thread(tid);
+        self.runtime.remove_thread(tid);
         self.threads.remove(&tid);
     }
 

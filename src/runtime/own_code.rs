@@ -1,6 +1,8 @@
 //! Tells the functions that a program's author would recognise from those of its language's runtime.
 
-use super::record::Module;
+use super::runtime_of;
+use crate::model::record::{Module, ModuleKind, Node};
+use crate::model::recording::Recording;
 
 const LIBRARIES: [&str; 6] = [
     "[vdso]",
@@ -57,7 +59,10 @@ const ENTRY_POINTS: [&str; 16] = [
 ];
 
 /// `module` is `None` if it is unknown, as in folded stacks.
-pub fn is_own(function: &str, module: Option<&Module>) -> bool {
+pub fn is_own(function: &str, file: &str, module: Option<&Module>) -> bool {
+    if let Some((module, runtime)) = module.and_then(|it| Some((it, runtime_of(it.language())?))) {
+        return module.kind() == ModuleKind::Runtime && !(runtime.is_library)(file);
+    }
     let is_library = |module: &Module| {
         let name = module.file_name();
         module.is_c_library() || LIBRARIES.iter().any(|start| name.starts_with(start))
@@ -86,5 +91,32 @@ pub fn is_entry_point(function: &str, module: Option<&Module>) -> bool {
     };
     is_nameless_start
         || ENTRY_POINTS.iter().any(is_listed)
-        || function.contains("FnOnce") && !is_own(function, module)
+        || function.contains("FnOnce") && !is_own(function, "", module)
+}
+
+/// The function that a stack is best known by. That is the innermost of the program's own, in its
+/// runtime's frames if it has any. Of a machine function, it is what is inlined into it only if the
+/// function itself is `main` or a closure.
+pub fn own_function(recording: &Recording, innermost: u32) -> Option<String> {
+    let own_in = |node: &Node| {
+        let (module, symbols) = (recording.module(node), recording.symbols(node));
+        let own = symbols
+            .iter()
+            .filter(|it| is_own(&it.name, &it.file, Some(module)));
+        let mut own = own.map(|symbol| &symbol.name);
+        let is_vague =
+            |name: &&String| name.rsplit([':', '.']).next() == Some("main") || name.ends_with('}');
+        let first = own
+            .clone()
+            .next()
+            .filter(|_| module.kind() != ModuleKind::Kernel)?;
+        Some(own.find(|name| !is_vague(name)).unwrap_or(first).clone())
+    };
+    let name_of = |node: &Node| Some(recording.symbols(node).first()?.name.clone());
+    let all = || recording.frames(innermost);
+    let in_runtime = || all().filter(|node| recording.module(node).kind() == ModuleKind::Runtime);
+    (in_runtime().find_map(own_in))
+        .or_else(|| name_of(in_runtime().next()?))
+        .or_else(|| all().find_map(own_in))
+        .or_else(|| name_of(all().next()?))
 }

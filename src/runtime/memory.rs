@@ -1,0 +1,157 @@
+//! Reads scattered structures with few system calls.
+//!
+//! A thread's frames are mostly where they were at its last sample. So the blocks that one walk has
+//! used are fetched for the next in a single call, and only what is new costs another.
+
+use rustc_hash::FxHashMap;
+
+use crate::sys::memory::Remote;
+
+pub const BLOCK: usize = 1024;
+/// As many as one call takes.
+const MOST_PREFETCHED: usize = 1024;
+const MOST_BLOCKS: usize = 1 << 15;
+
+/// A target's memory.
+pub trait ProcessMemory {
+    /// Returns how much of `buffer` was filled.
+    fn read(&self, address: u64, buffer: &mut [u8]) -> usize;
+    /// Returns how many of the blocks that begin at `starts` were read.
+    fn read_blocks(&self, starts: &[u64], buffer: &mut [u8]) -> usize;
+}
+
+impl ProcessMemory for Remote<'_> {
+    fn read(&self, address: u64, buffer: &mut [u8]) -> usize {
+        Remote::read(*self, address, buffer)
+    }
+
+    fn read_blocks(&self, starts: &[u64], buffer: &mut [u8]) -> usize {
+        Remote::read_blocks(*self, starts, BLOCK, buffer)
+    }
+}
+
+/// Kept between readers, so that a stop allocates nothing.
+#[derive(Default)]
+pub struct Blocks {
+    /// By address: where each is in `bytes`, and whether it has been used.
+    places: FxHashMap<u64, (usize, bool)>,
+    bytes: Vec<u8>,
+}
+
+/// Memory at one moment.
+pub struct Reader<'a> {
+    memory: &'a dyn ProcessMemory,
+    copied: &'a [(u64, Vec<u8>)],
+    blocks: &'a mut Blocks,
+}
+
+impl<'a> Reader<'a> {
+    pub fn new(
+        memory: &'a dyn ProcessMemory,
+        copied: &'a [(u64, Vec<u8>)],
+        blocks: &'a mut Blocks,
+    ) -> Self {
+        blocks.places.clear();
+        Self {
+            memory,
+            copied,
+            blocks,
+        }
+    }
+
+    /// Must come first.
+    pub fn prefetch(&mut self, starts: &[u64]) {
+        if !starts.is_empty() {
+            let count = self
+                .memory
+                .read_blocks(starts, self.blocks.room(0, starts.len()));
+            let places = (0..).step_by(BLOCK).map(|place| (place, false));
+            (self.blocks.places).extend(starts.iter().copied().take(count).zip(places));
+        }
+    }
+
+    /// What is worth prefetching next time, in order.
+    pub fn used(&self, starts: &mut Vec<u64>) {
+        let used = self
+            .blocks
+            .places
+            .iter()
+            .filter(|(_, (_, is_used))| *is_used);
+        starts.clear();
+        starts.extend(used.map(|(&start, _)| start).take(MOST_PREFETCHED));
+        starts.sort_unstable();
+    }
+
+    /// Fills all of `buffer`.
+    pub fn fill(&mut self, mut address: u64, mut buffer: &mut [u8]) -> Option<()> {
+        for (start, bytes) in self.copied {
+            let rest = bytes.get(address.wrapping_sub(*start) as usize..);
+            if let Some(found) = rest.and_then(|rest| rest.get(..buffer.len())) {
+                buffer.copy_from_slice(found);
+                return Some(());
+            }
+        }
+        while !buffer.is_empty() {
+            let skipped = address as usize % BLOCK;
+            let block = &self.block(address - skipped as u64)?[skipped..];
+            let part = buffer.split_off_mut(..block.len().min(buffer.len()))?;
+            part.copy_from_slice(&block[..part.len()]);
+            address = address.wrapping_add(part.len() as u64);
+        }
+        Some(())
+    }
+
+    fn block(&mut self, start: u64) -> Option<&[u8]> {
+        let count = self.blocks.places.len();
+        let place = match self.blocks.places.get_mut(&start) {
+            Some((place, is_used)) => {
+                *is_used = true;
+                *place
+            }
+            None if start == 0 || count >= MOST_BLOCKS => return None,
+            None => {
+                (self.memory.read(start, self.blocks.room(count, 1)) == BLOCK).then_some(())?;
+                self.blocks.places.insert(start, (count * BLOCK, true));
+                count * BLOCK
+            }
+        };
+        self.blocks.bytes.get(place..place + BLOCK)
+    }
+
+    fn array<const N: usize>(&mut self, base: u64, offset: u64) -> Option<[u8; N]> {
+        let mut bytes = [0; N];
+        self.fill(base.wrapping_add(offset), &mut bytes)
+            .map(|()| bytes)
+    }
+
+    pub fn word(&mut self, base: u64, offset: u64) -> Option<u64> {
+        self.array(base, offset).map(u64::from_le_bytes)
+    }
+
+    /// `None` for a null one too.
+    pub fn pointer(&mut self, base: u64, offset: u64) -> Option<u64> {
+        self.word(base, offset).filter(|&pointer| pointer != 0)
+    }
+
+    pub fn int(&mut self, base: u64, offset: u64) -> Option<i32> {
+        self.array(base, offset).map(i32::from_le_bytes)
+    }
+
+    pub fn byte(&mut self, base: u64, offset: u64) -> Option<u8> {
+        self.array(base, offset).map(u8::from_le_bytes)
+    }
+
+    /// For what won't be wanted again. The caller bounds the length.
+    pub fn bytes_once(&mut self, base: u64, offset: u64, length: usize) -> Option<Vec<u8>> {
+        let mut bytes = vec![0; length];
+        (self.memory.read(base.wrapping_add(offset), &mut bytes) == length).then_some(bytes)
+    }
+}
+
+impl Blocks {
+    fn room(&mut self, first: usize, count: usize) -> &mut [u8] {
+        let end = (first + count) * BLOCK;
+        self.bytes.resize(self.bytes.len().max(end), 0);
+        &mut self.bytes[first * BLOCK..end]
+    }
+}

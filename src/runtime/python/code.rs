@@ -1,0 +1,118 @@
+//! Code objects, each copied once. One that is freed leaves its address to another, so each use checks
+//! that it is still the same.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use rustc_hash::FxHashMap;
+
+use super::lines;
+use super::objects::{Objects, Text};
+use crate::model::record::Symbol;
+use crate::model::runtime::Code;
+
+const LARGEST_LINE_TABLE: u64 = 1 << 20;
+/// Beyond this the cache is begun afresh.
+const MOST_CACHED_BYTES: usize = 16 << 20;
+const LARGEST_IDENTITY: usize = 128;
+
+static LAST_ID: AtomicU64 = AtomicU64::new(0);
+
+#[derive(Debug)]
+pub struct PythonCode {
+    id: u64,
+    minor: u8,
+    /// Its fields from the first line to the line table, which never change. From 3.12 on they
+    /// include a serial number.
+    identity: [u8; LARGEST_IDENTITY],
+    /// Each with its address.
+    name: (u64, Text),
+    file: (u64, Text),
+    first_line: i32,
+    line_table: Vec<u8>,
+}
+
+#[derive(Default)]
+pub struct CodeCache {
+    by_address: FxHashMap<u64, Arc<PythonCode>>,
+    bytes: usize,
+    /// `PyCode_Type`, once it has been seen.
+    code_type: Option<u64>,
+}
+
+impl CodeCache {
+    /// `None` if there is no code object at the address.
+    pub fn get(&mut self, objects: &mut Objects, address: u64) -> Option<Arc<PythonCode>> {
+        let (at, mut identity) = (objects.at, [0; LARGEST_IDENTITY]);
+        let size = (at.code_lines + 8).checked_sub(at.code_first_line)? as usize;
+        (objects.memory).fill(
+            address.wrapping_add(at.code_first_line),
+            identity.get_mut(..size)?,
+        )?;
+        let has_same_names = |code: &PythonCode, objects: &mut Objects| {
+            [&code.name, &code.file]
+                .iter()
+                .all(|(string, text)| objects.has_text(*string, text))
+        };
+        if let Some(known) = self.by_address.get(&address)
+            && known.identity == identity
+            && (at.minor >= 12 || has_same_names(known, objects))
+        {
+            return Some(known.clone());
+        }
+        let kind = objects.type_of(address)?;
+        (self.code_type == Some(kind) || objects.type_name(address)? == "code").then_some(())?;
+        self.code_type = Some(kind);
+        let code = Arc::new(PythonCode::copy(objects, address, identity)?);
+        self.bytes += size_of::<PythonCode>() + 256 + code.line_table.len();
+        if self.bytes > MOST_CACHED_BYTES {
+            (self.by_address, self.bytes) = Default::default();
+        }
+        self.by_address.insert(address, code.clone());
+        Some(code)
+    }
+}
+
+impl PythonCode {
+    fn copy(objects: &mut Objects, address: u64, identity: [u8; LARGEST_IDENTITY]) -> Option<Self> {
+        let at = objects.at;
+        let [name, file] = [at.code_name, at.code_file].map(|field| {
+            let string = objects.memory.pointer(address, field)?;
+            Some((string, objects.text(string)?))
+        });
+        let memory = &mut objects.memory;
+        let table = memory.pointer(address, at.code_lines)?;
+        let size = memory.word(table, at.object_size)?.min(LARGEST_LINE_TABLE);
+        Some(Self {
+            id: LAST_ID.fetch_add(1, Relaxed),
+            minor: at.minor,
+            identity,
+            name: name?,
+            file: file?,
+            first_line: memory.int(address, at.code_first_line)?,
+            line_table: memory.bytes_once(table, at.bytes_data, size as usize)?,
+        })
+    }
+
+    /// The interpreter's own frame for finishing a call of a class, which no traceback shows.
+    pub fn is_trampoline(&self) -> bool {
+        self.file.1.is("__init__") && self.name.1.is("__init__")
+    }
+}
+
+impl Code for PythonCode {
+    fn id(&self) -> u64 {
+        self.id
+    }
+
+    fn symbol(&self, instruction: i64) -> Symbol {
+        let file = self.file.1.decoded();
+        let short = file.rsplit('/').next().unwrap_or_default();
+        Symbol {
+            name: format!("{} ({short})", self.name.1.decoded()),
+            line: lines::line(self.minor, &self.line_table, self.first_line, instruction)
+                .unwrap_or(0),
+            file,
+        }
+    }
+}

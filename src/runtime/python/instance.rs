@@ -1,0 +1,201 @@
+//! One Python process.
+
+use std::cell::RefCell;
+
+use rustc_hash::FxHashMap;
+
+use super::code::CodeCache;
+use super::objects::Objects;
+use super::threads::{self, ThreadState};
+use super::versions::Offsets;
+use super::{frames, tasks};
+use crate::model::Pid;
+use crate::model::observation::StackCopy;
+use crate::model::record::{LockKind, StackEnd};
+use crate::model::runtime::{RuntimeStack, SuspendedTask};
+use crate::runtime::memory::{Blocks, Reader};
+use crate::runtime::{Instance, ProcessMemory, RuntimeLock};
+use crate::sys::budget::Budget;
+use crate::sys::clock::MILLISECOND;
+
+/// A thread that has only now begun to run Python code is among so many at the head of the list.
+const NEWEST: usize = 4;
+
+thread_local! {
+    static BLOCKS: RefCell<Blocks> = RefCell::default();
+}
+
+pub struct Python {
+    offsets: Offsets,
+    known: Known,
+}
+
+struct Known {
+    /// The address of `_PyRuntime`.
+    runtime: u64,
+    threads: FxHashMap<Pid, Thread>,
+    gils: Vec<u64>,
+    /// By interpreter: `threading._active`, which is never replaced.
+    active_threads: FxHashMap<u64, u64>,
+    codes: CodeCache,
+    /// For searches that may well be in vain.
+    budget: Budget,
+}
+
+#[derive(Default)]
+struct Thread {
+    state: Option<ThreadState>,
+    /// The whole list has been searched for it.
+    was_sought: bool,
+    /// The blocks of memory that its last walk used.
+    blocks: Vec<u64>,
+}
+
+impl Python {
+    pub fn new(offsets: Offsets, runtime: u64) -> Self {
+        let known = Known {
+            runtime,
+            threads: FxHashMap::default(),
+            gils: Vec::new(),
+            active_threads: FxHashMap::default(),
+            codes: CodeCache::default(),
+            budget: Budget::new(200, 10 * MILLISECOND),
+        };
+        Self { offsets, known }
+    }
+
+    fn with_objects<T>(
+        &mut self,
+        memory: &dyn ProcessMemory,
+        copied: &[(u64, Vec<u8>)],
+        look: impl FnOnce(&mut Known, &mut Objects) -> T,
+    ) -> T {
+        BLOCKS.with_borrow_mut(|blocks| {
+            let (at, memory) = (&self.offsets, Reader::new(memory, copied, blocks));
+            look(&mut self.known, &mut Objects { at, memory })
+        })
+    }
+}
+
+impl Known {
+    /// The state in which a thread is running Python code. One with no frames says nothing: its
+    /// thread may have another by now, and until a new thread starts, its state has its creator's id.
+    fn state(&mut self, objects: &mut Objects, tid: Pid) -> Option<ThreadState> {
+        let thread = self.threads.entry(tid).or_default();
+        if let Some(state) = thread.state.take()
+            && objects.memory.word(state.address, objects.at.thread_id) == Some(state.pthread)
+            && frames::innermost(objects, state.address) != Some(0)
+        {
+            return Some(*thread.state.insert(state));
+        }
+        let was_sought = std::mem::replace(&mut thread.was_sought, true);
+        let found = |known: &Self| known.threads.get(&tid)?.state;
+        self.search(objects, NEWEST);
+        match was_sought {
+            _ if found(self).is_some() => {}
+            false => self.search(objects, usize::MAX),
+            true => {
+                let mut budget = self.budget;
+                budget.spend(|| self.search(objects, usize::MAX));
+                self.budget = budget;
+            }
+        }
+        found(self)
+    }
+
+    fn search(&mut self, objects: &mut Objects, most: usize) {
+        self.gils.clear();
+        for interpreter in threads::interpreters(objects, self.runtime) {
+            self.gils
+                .extend(threads::gil(objects, self.runtime, interpreter));
+            for state in threads::states(objects, interpreter, most) {
+                if frames::innermost(objects, state.address).is_some_and(|frame| frame != 0)
+                    && let Some(tid) = threads::tid(objects, state.pthread)
+                {
+                    self.threads
+                        .entry(tid)
+                        .or_default()
+                        .state
+                        .get_or_insert(state);
+                }
+            }
+        }
+    }
+
+    fn thread_name(&mut self, objects: &mut Objects, tid: Pid) -> Option<String> {
+        /// Python's hash of an integer is its remainder by this.
+        const HASH_MODULUS: u64 = (1 << 61) - 1;
+        let ThreadState {
+            interpreter,
+            pthread,
+            ..
+        } = self.state(objects, tid)?;
+        let known = self.active_threads.get(&interpreter).copied();
+        let find = || objects.global(interpreter, "threading", "_active");
+        let active = known.or_else(|| self.budget.spend(find)?)?;
+        self.active_threads.remove(&interpreter);
+        let entries = objects.dict_entries(active)?;
+        self.active_threads.insert(interpreter, active);
+        let thread = entries
+            .iter()
+            .find(|it| it.hash == pthread % HASH_MODULUS)?
+            .value;
+        // `threading` makes up one of these for a thread that native code has started.
+        (objects.type_name(thread)? != "_DummyThread").then_some(())?;
+        let name = objects.attribute(thread, "_name")?;
+        Some(objects.text(name)?.decoded())
+    }
+}
+
+impl Instance for Python {
+    fn stack(&mut self, tid: Pid, memory: &dyn ProcessMemory, native: &StackCopy) -> RuntimeStack {
+        let mut frames = Vec::with_capacity(64);
+        let end = self.with_objects(memory, &native.pieces, |known, objects| {
+            let thread = known.threads.entry(tid).or_default();
+            let is_known = thread.state.is_some();
+            objects.memory.prefetch(&thread.blocks);
+            let state = known.state(objects, tid)?;
+            let end = frames::walk(objects, &mut known.codes, state.address, &mut frames);
+            // A search reads much that a walk never will.
+            let thread = known.threads.get_mut(&tid).filter(|_| is_known);
+            (thread.into_iter()).for_each(|thread| objects.memory.used(&mut thread.blocks));
+            Some(end)
+        });
+        RuntimeStack {
+            frames,
+            end: end.unwrap_or(StackEnd::Root),
+        }
+    }
+
+    fn thread_name(&mut self, tid: Pid, memory: &dyn ProcessMemory) -> Option<String> {
+        self.with_objects(memory, &[], |known, objects| {
+            known.thread_name(objects, tid)
+        })
+    }
+
+    fn lock(&mut self, _: Pid, word: u64, memory: &dyn ProcessMemory) -> Option<RuntimeLock> {
+        self.with_objects(memory, &[], |known, objects| {
+            let gil = known
+                .gils
+                .iter()
+                .find(|&&gil| threads::is_wait_for(objects, gil, word))?;
+            Some(RuntimeLock {
+                kind: LockKind::Gil,
+                address: *gil,
+                holder: threads::gil_holder(objects, *gil),
+            })
+        })
+    }
+
+    fn tasks(&mut self, memory: &dyn ProcessMemory) -> Vec<SuspendedTask> {
+        self.with_objects(memory, &[], |known, objects| {
+            let interpreters = threads::interpreters(objects, known.runtime).into_iter();
+            let tasks = interpreters.flat_map(|it| tasks::suspended(objects, &mut known.codes, it));
+            tasks.collect()
+        })
+    }
+
+    fn forget(&mut self, tid: Pid) {
+        self.known.threads.remove(&tid);
+    }
+}
