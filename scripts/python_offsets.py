@@ -57,8 +57,10 @@ FIELDS = [
     Field("thread_cframe", {10: f"{THREAD}.cframe", 13: None}),
     Field("thread_tasks", {14: "_PyThreadStateImpl.asyncio_tasks_head"}, "thread_state.size"),
     Field("cframe_frame", {11: "_PyCFrame.current_frame", 13: None}),
-    Field("cframe_previous", {10: "CFrame.previous", 11: "_PyCFrame.previous", 12: None}),
-    Field("frame_previous", {9: "PyFrameObject.f_back", 11: f"{FRAME}.previous"}, "interpreter_frame.previous"),
+    Field("cframe_previous", {10: "CFrame.previous", 11: "_PyCFrame.previous", 13: None}),
+    Field(
+        "frame_previous", {9: "PyFrameObject.f_back", 11: f"{FRAME}.previous"}, "interpreter_frame.previous"
+    ),
     Field(
         "frame_code",
         {9: "PyFrameObject.f_code", 11: f"{FRAME}.f_code", 13: f"{FRAME}.f_executable"},
@@ -83,10 +85,18 @@ FIELDS = [
         "interpreter_frame.instr_ptr",
     ),
     Field("frame_state", {10: "PyFrameObject.f_state", 11: None}),
+    Field("frame_locals", {9: "PyFrameObject.f_localsplus", 11: None}),
+    Field("function_code", {9: "PyFunctionObject.func_code", 11: None}),
+    Field("function_name", {9: "PyFunctionObject.func_qualname", 11: None}),
+    Field("function_closure", {9: "PyFunctionObject.func_closure", 11: None}),
+    Field("type_bases_in_order", {9: "PyTypeObject.tp_mro", 11: None}),
+    Field("type_dict", {9: "PyTypeObject.tp_dict", 11: None}),
     Field("code_first_line", {9: "PyCodeObject.co_firstlineno"}, "code_object.firstlineno"),
     Field("code_file", {9: "PyCodeObject.co_filename"}, "code_object.filename"),
     Field("code_name", {9: "PyCodeObject.co_name", 11: "PyCodeObject.co_qualname"}, "code_object.qualname"),
-    Field("code_lines", {9: "PyCodeObject.co_lnotab", 10: "PyCodeObject.co_linetable"}, "code_object.linetable"),
+    Field(
+        "code_lines", {9: "PyCodeObject.co_lnotab", 10: "PyCodeObject.co_linetable"}, "code_object.linetable"
+    ),
     Field("code_bytecode", {11: "PyCodeObject.co_code_adaptive"}, "code_object.co_code_adaptive"),
     Field("string_data", {9: "PyASCIIObject"}, "unicode_object.asciiobject_size"),
     Field("wide_string_data", {9: "PyCompactUnicodeObject"}, "unicode_object.asciiobject_size"),

@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Serialize, Serializer};
 
 use crate::model::Pid;
-use crate::model::record::{Node, StackEnd, State};
+use crate::model::record::{StackEnd, State};
 use crate::model::recording::{Recording, Span};
-use crate::runtime::{FrameFilter, Frames};
+use crate::runtime::{FrameFilter, Frames, Part, Shown};
 use crate::waits::{DeadlockLink, Moment, Party, WaitGraph};
 
 #[derive(Serialize)]
@@ -112,8 +112,10 @@ impl Dump {
                 process.tasks.push(Task {
                     name: task.name.clone(),
                     awaits: Some(task.awaits.clone()).filter(|it| !it.is_empty()),
-                    frames: (recording
-                        .frames(task.node)
+                    frames: (filter
+                        .shown(task.node, StackEnd::Root)
+                        .0
+                        .into_iter()
                         .flat_map(|it| frames(recording, it)))
                     .collect(),
                 })
@@ -184,19 +186,18 @@ fn by_end_name<S: Serializer>(end: &StackEnd, out: S) -> Result<S::Ok, S::Error>
 }
 
 /// The functions at one address, innermost first.
-fn frames<'a>(recording: &'a Recording, node: &'a Node) -> impl Iterator<Item = Function> + 'a {
-    let symbols = recording
-        .symbols(node)
-        .into_owned()
+fn frames(recording: &Recording, Shown { node, part }: Shown) -> impl Iterator<Item = Function> {
+    let symbols = part.of(&recording.symbols(node)).to_vec();
+    symbols
         .into_iter()
         .enumerate()
-        .rev();
-    symbols.map(|(depth, symbol)| Function {
-        function: symbol.name,
-        file: Some(symbol.file).filter(|file| !file.is_empty()),
-        line: Some(symbol.line).filter(|&line| line != 0),
-        inlined: depth > 0,
-        module: recording.module_name(node),
-        address: format!("{:#x}", node.address),
-    })
+        .rev()
+        .map(move |(depth, symbol)| Function {
+            function: symbol.name,
+            file: Some(symbol.file).filter(|file| !file.is_empty()),
+            line: Some(symbol.line).filter(|&line| line != 0),
+            inlined: depth > 0 || part == Part::Inlined,
+            module: recording.module_name(node),
+            address: format!("{:#x}", node.address),
+        })
 }

@@ -10,7 +10,7 @@ use crate::model::record::{Mapping, ModuleKind, Node, StackEnd, Symbol};
 use crate::model::recording::Recording;
 use crate::model::text::{hex, printable_bytes};
 use crate::profile::{Interner, ProcessTracks, Profile, Slice};
-use crate::runtime::FrameFilter;
+use crate::runtime::{FrameFilter, Part, Shown};
 
 pub const FORMAT: Format = Format {
     needs_timeline: true,
@@ -153,10 +153,11 @@ impl<'p> Context<'p> {
 
     fn write_backtrace(
         &self,
-        (nodes, end): (Vec<&Node>, StackEnd),
+        (nodes, end): (Vec<Shown>, StackEnd),
         out: &mut dyn Write,
     ) -> io::Result<()> {
-        for (depth, node) in nodes.into_iter().enumerate() {
+        let nodes = nodes.into_iter().filter(|it| it.part != Part::Inlined);
+        for (depth, Shown { node, .. }) in nodes.enumerate() {
             if self.recording.module(node).kind() == ModuleKind::Runtime
                 && let [Symbol { name, file, line }] = &*self.recording.symbols(node)
             {

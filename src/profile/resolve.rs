@@ -5,8 +5,11 @@ use rustc_hash::FxHashMap;
 use super::{Frame, FrameKind, StackId, Stacks, View};
 use crate::model::record::{Activity, ModuleKind, Node, StackEnd, State, Symbol};
 use crate::model::recording::{Recording, Span};
-use crate::runtime::FrameFilter;
+use crate::runtime::{FrameFilter, Part, Shown};
 use crate::waits::or_unnamed;
+
+/// A module, an address, which of the functions there was called, and which are shown.
+type Place = (u32, u64, Option<usize>, Part);
 
 pub struct Resolver<'a> {
     recording: &'a Recording,
@@ -19,8 +22,7 @@ pub struct Resolver<'a> {
     filtered: FxHashMap<(u32, StackEnd), (StackId, StackEnd)>,
     /// For each way in which stacks end, the stack of each node; `Stacks::EMPTY` until needed.
     by_node: FxHashMap<StackEnd, Vec<StackId>>,
-    /// By module, address, and which of the functions there was called.
-    by_address: FxHashMap<(u32, u64, Option<usize>), Box<[u32]>>,
+    by_address: FxHashMap<Place, Box<[u32]>>,
 }
 
 impl<'a> Resolver<'a> {
@@ -75,7 +77,7 @@ impl<'a> Resolver<'a> {
         }
         let (nodes, end) = self.filter.shown(span.node, span.end);
         let start = marked(stacks, end);
-        let stack = (nodes.iter()).rfold(start, |stack, node| self.push(stacks, stack, node));
+        let stack = (nodes.iter()).rfold(start, |stack, &it| self.push(stacks, stack, it));
         self.filtered.insert((span.node, span.end), (stack, end));
         (stack, end)
     }
@@ -96,27 +98,40 @@ impl<'a> Resolver<'a> {
         }
         let mut stack = known[id];
         for id in unknown.into_iter().rev() {
-            stack = self.push(stacks, stack, &nodes[id]);
+            stack = self.push(
+                stacks,
+                stack,
+                Shown {
+                    node: &nodes[id],
+                    part: Part::All,
+                },
+            );
             known[id] = stack;
         }
         self.by_node.insert(span.end, known);
         stack
     }
 
-    fn push(&mut self, stacks: &mut Stacks, callers: StackId, node: &Node) -> StackId {
+    fn push(
+        &mut self,
+        stacks: &mut Stacks,
+        callers: StackId,
+        Shown { node, part }: Shown,
+    ) -> StackId {
         let key = (
             node.module,
             node.address,
             self.recording.called_among_folded(node),
+            part,
         );
         if !self.by_address.contains_key(&key) {
-            let frames = self.make_frames(stacks, node);
+            let frames = self.make_frames(stacks, node, part);
             self.by_address.insert(key, frames);
         }
         (self.by_address[&key].iter()).fold(callers, |stack, &frame| stacks.push(stack, frame))
     }
 
-    fn make_frames(&self, stacks: &mut Stacks, node: &Node) -> Box<[u32]> {
+    fn make_frames(&self, stacks: &mut Stacks, node: &Node, part: Part) -> Box<[u32]> {
         let module = &self.recording.modules[node.module as usize];
         let kind = match module.kind() {
             ModuleKind::Kernel => FrameKind::Kernel,
@@ -134,24 +149,28 @@ impl<'a> Resolver<'a> {
             }],
         };
         let shown = if self.no_inline { 1 } else { symbols.len() };
-        let frames = symbols[..shown].iter().enumerate().map(|(depth, symbol)| {
-            let mut frame = Frame {
-                file: stacks.intern(&symbol.file),
-                line: symbol.line,
-                inlined: depth > 0,
-                module: (node.module != 0).then_some(self.first_module + node.module),
-                address: node.address,
-                ..stacks.named(or_unnamed(&symbol.name), kind)
-            };
-            if self.lines && symbol.line != 0 {
-                let file = symbol.file.rsplit('/').next().unwrap_or_default();
-                // A script's function has its file in its name already.
-                let name = symbol.name.strip_suffix(&format!(" ({file})"));
-                let name = name.unwrap_or(&symbol.name);
-                frame.label = stacks.intern(&format!("{name} ({file}:{})", symbol.line));
-            }
-            stacks.add_frame(frame)
-        });
+        let frames = part
+            .of(&symbols[..shown])
+            .iter()
+            .enumerate()
+            .map(|(depth, symbol)| {
+                let mut frame = Frame {
+                    file: stacks.intern(&symbol.file),
+                    line: symbol.line,
+                    inlined: depth > 0,
+                    module: (node.module != 0).then_some(self.first_module + node.module),
+                    address: node.address,
+                    ..stacks.named(or_unnamed(&symbol.name), kind)
+                };
+                if self.lines && symbol.line != 0 {
+                    let file = symbol.file.rsplit('/').next().unwrap_or_default();
+                    // A script's function has its file in its name already.
+                    let name = symbol.name.strip_suffix(&format!(" ({file})"));
+                    let name = name.unwrap_or(&symbol.name);
+                    frame.label = stacks.intern(&format!("{name} ({file}:{})", symbol.line));
+                }
+                stacks.add_frame(frame)
+            });
         frames.collect()
     }
 }

@@ -60,7 +60,10 @@ impl<S: Sink> Recorder<S> {
         runtime: &Loaded,
         stack: &RuntimeStack,
     ) {
-        let (evaluator, is_sound) = (runtime.evaluator(), walk.end.error().is_none());
+        let (evaluator, is_sound) = (
+            runtime.layout.evaluator(runtime.bias),
+            walk.end.error().is_none(),
+        );
         if stack.frames.is_empty() {
             let is_in_evaluator = |address: &u64| evaluator.contains(address);
             unwound.end = match stack.end {

@@ -4,6 +4,8 @@
 //! process that maps it. An [`Instance`] holds what is known of one process. A new runtime is one
 //! folder, and one line in `RUNTIMES`.
 
+#[cfg(all(test, target_arch = "x86_64"))]
+mod image;
 mod memory;
 mod own_code;
 mod python;
@@ -16,7 +18,7 @@ use rustc_hash::FxHashMap;
 
 pub use self::memory::ProcessMemory;
 pub use self::own_code::{is_entry_point, is_own, own_function};
-pub use self::view::{FrameFilter, Frames};
+pub use self::view::{FrameFilter, Frames, Part, Shown};
 use crate::binary::Binary;
 use crate::model::Pid;
 use crate::model::observation::StackCopy;
@@ -29,12 +31,22 @@ struct Runtime {
     language: Language,
     /// Is given the names that the file exports and imports. `None` if it is not this runtime.
     load: fn(&Binary, &[u8]) -> Option<Recognised>,
-    /// Whether one of the runtime's own native functions only runs, or serves, the program's.
-    is_plumbing: fn(&str) -> bool,
+    /// Is given the name of one of the runtime's own native functions.
+    role: fn(&str) -> NativeRole,
     /// Whether a source file is a library's.
     is_library: fn(&str) -> bool,
     /// What its functions' names begin with in a perf map.
     perf_map_prefix: Option<&'static str>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum NativeRole {
+    /// It only runs, or serves, the program's functions.
+    Plumbing,
+    /// The program may have called it.
+    Builtin,
+    /// It collects garbage, which takes time that no line of the program explains.
+    Collector,
 }
 
 /// The error says why the frames can't be read.
@@ -42,9 +54,8 @@ pub type Recognised = Result<Arc<dyn Layout>, String>;
 
 pub trait Layout: Send + Sync {
     fn language(&self) -> Language;
-    /// The link-time addresses of the function that evaluates frames.
-    fn evaluator(&self) -> Range<u64>;
-    /// For a process that has the file at this bias.
+    /// The function that evaluates frames, in a process that has the file at this bias.
+    fn evaluator(&self, bias: u64) -> Range<u64>;
     fn instance(&self, bias: u64) -> Box<dyn Instance>;
 }
 
@@ -82,14 +93,6 @@ fn runtime_of(language: Language) -> Option<&'static Runtime> {
 pub struct Loaded {
     pub layout: Arc<dyn Layout>,
     pub bias: u64,
-}
-
-impl Loaded {
-    /// The run-time addresses of the function that evaluates frames.
-    pub fn evaluator(&self) -> Range<u64> {
-        let linked = self.layout.evaluator();
-        linked.start.wrapping_add(self.bias)..linked.end.wrapping_add(self.bias)
-    }
 }
 
 /// What the recorder has recognised, for the engine, which opens no file. Each is given with the

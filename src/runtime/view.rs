@@ -3,7 +3,7 @@
 //! A process with a runtime has its native stacks recorded whole, since most of their frames are
 //! plumbing. They are cut to the recording's depth here, where it is known which of them count.
 
-use super::{RUNTIMES, runtime_of};
+use super::{NativeRole, RUNTIMES, runtime_of};
 use crate::model::record::{ModuleKind, Node, StackEnd};
 use crate::model::recording::Recording;
 use crate::model::runtime::Language;
@@ -21,13 +21,26 @@ pub enum Frames {
 enum Role {
     Kernel,
     Runtime,
-    /// Only runs, or serves, a runtime's frames.
-    Plumbing,
-    /// Plumbing if it comes before the first of those.
+    Interpreter(NativeRole),
+    /// Plumbing if it comes before the first of the runtime's frames.
     Startup,
     /// A perf map's name for what the runtime's frames show too.
     Duplicate,
     Native,
+}
+
+/// Some of the functions at one address.
+#[derive(Clone, Copy)]
+pub struct Shown<'a> {
+    pub node: &'a Node,
+    pub part: Part,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Part {
+    All,
+    Machine,
+    Inlined,
 }
 
 pub struct FrameFilter<'a> {
@@ -53,12 +66,11 @@ impl<'a> FrameFilter<'a> {
                 {
                     Role::Duplicate
                 }
-                (_, Some(runtime))
-                    if function.is_none_or(|it| (runtime.is_plumbing)(&it.symbols[0].name)) =>
-                {
-                    Role::Plumbing
+                (_, Some(runtime)) => {
+                    Role::Interpreter(function.map_or(NativeRole::Plumbing, |it| {
+                        (runtime.role)(&it.symbols[0].name)
+                    }))
                 }
-                (_, Some(_)) => Role::Startup,
                 _ if node.parent == 0 || is_c_library[node.module as usize] => Role::Startup,
                 _ => Role::Native,
             }
@@ -78,35 +90,90 @@ impl<'a> FrameFilter<'a> {
 
     /// The frames of the stack that ends in `node`, innermost first, and how they end. A stack is
     /// marked only for what is missing from the kinds of frame that are shown.
-    pub fn shown(&self, node: u32, end: StackEnd) -> (Vec<&'a Node>, StackEnd) {
-        let mut nodes = Vec::from_iter(self.recording.frames(node));
-        let role = |node: &Node| self.roles.get(node.id as usize).copied();
-        let outermost = nodes.iter().rposition(|it| role(it) == Some(Role::Runtime));
+    pub fn shown(&self, node: u32, end: StackEnd) -> (Vec<Shown<'a>>, StackEnd) {
+        let with_role = |node: &'a Node| (node, self.roles.get(node.id as usize).copied());
+        let mut nodes = Vec::from_iter(self.recording.frames(node).map(with_role));
+        let is_runtime = |it: &(_, _)| it.1 == Some(Role::Runtime);
         // A stack with no runtime frames is all the interpreter's own work.
-        let mixed_until = outermost.filter(|_| self.frames == Frames::Mixed);
+        let mixes = self.frames == Frames::Mixed && nodes.iter().any(is_runtime);
+        match self.frames {
+            Frames::Native => nodes.retain(|it| !is_runtime(it)),
+            _ if nodes.iter().any(is_runtime) => nodes.retain(|it| it.1 != Some(Role::Duplicate)),
+            _ => {}
+        }
+        if mixes {
+            drop_plumbing(&mut nodes);
+        }
         let most = Some(self.recording.header.max_depth).filter(|&it| it != 0);
-        let (mut places, mut natives) = (0.., 0);
-        nodes.retain(|node| match (role(node), places.next()) {
-            (None | Some(Role::Kernel), _) => true,
-            (Some(Role::Runtime), _) => self.frames != Frames::Native,
-            (Some(Role::Duplicate), _) if outermost.is_some() && self.frames != Frames::Native => {
-                false
-            }
-            (Some(Role::Plumbing), _) if mixed_until.is_some() => false,
-            (Some(Role::Startup), place) if mixed_until.is_some() && place > mixed_until => false,
-            _ => {
-                natives += 1;
-                most.is_none_or(|most| natives <= most)
-            }
+        let mut natives = 0;
+        nodes.retain(|(_, role)| {
+            let is_counted = !matches!(role, None | Some(Role::Kernel | Role::Runtime));
+            natives += u32::from(is_counted);
+            !is_counted || most.is_none_or(|most| natives <= most)
         });
-        let is_cut = most.is_some_and(|most| natives > most);
         let end = match end {
             _ if end.is_of_runtime() && self.frames != Frames::Native => end,
-            _ if is_cut => StackEnd::Truncated,
+            _ if most.is_some_and(|most| natives > most) => StackEnd::Truncated,
             _ if end.is_of_runtime() => StackEnd::Root,
             _ => end,
         };
-        (nodes, end)
+        let (mut shown, mut group) = (Vec::with_capacity(nodes.len()), None);
+        for (node, role) in nodes {
+            let is_interpreters = matches!(role, Some(Role::Interpreter(_)));
+            let runs_group = group.filter(|_| is_interpreters && !mixes);
+            group = (role == Some(Role::Runtime)).then(|| group.unwrap_or(shown.len()));
+            // What is inlined into an evaluation function works for the frames that it runs.
+            if let Some(innermost) = runs_group {
+                shown.insert(
+                    innermost,
+                    Shown {
+                        node,
+                        part: Part::Inlined,
+                    },
+                );
+            }
+            let is_bare = runs_group.is_some() || mixes && is_interpreters;
+            shown.push(Shown {
+                node,
+                part: if is_bare { Part::Machine } else { Part::All },
+            });
+        }
+        (shown, end)
+    }
+}
+
+/// Of each stretch of the interpreter's own frames, keeps the function that the program called.
+fn drop_plumbing(nodes: &mut Vec<(&Node, Option<Role>)>) {
+    let (mut has_begun, mut is_in_builtin) = (false, false);
+    nodes.reverse();
+    nodes.retain(|(_, role)| match role {
+        Some(Role::Interpreter(NativeRole::Plumbing)) => false,
+        Some(Role::Interpreter(NativeRole::Builtin)) => {
+            has_begun && !std::mem::replace(&mut is_in_builtin, true)
+        }
+        Some(Role::Interpreter(NativeRole::Collector)) => {
+            is_in_builtin = true;
+            true
+        }
+        Some(Role::Startup) if !has_begun => false,
+        _ => {
+            has_begun |= *role == Some(Role::Runtime);
+            is_in_builtin = false;
+            true
+        }
+    });
+    nodes.reverse();
+}
+
+impl Part {
+    /// Of the machine function and those inlined into it, in that order.
+    pub fn of<T>(self, functions: &[T]) -> &[T] {
+        let (machine, inlined) = functions.split_at(functions.len().min(1));
+        match self {
+            Self::All => functions,
+            Self::Machine => machine,
+            Self::Inlined => inlined,
+        }
     }
 }
 

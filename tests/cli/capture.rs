@@ -31,7 +31,7 @@ fn mode(lab: &Lab, name: &str) -> u32 {
 #[test]
 fn a_version_1_capture_opens_whole() {
     let lab = with_fixture();
-    for origin in ["x86_64", "aarch64", "39b1f4a", "waits"] {
+    for origin in ["x86_64", "aarch64", "39b1f4a", "waits", "python"] {
         let capture = fixture(&format!("captures/v1-{origin}.sampler"));
         fs::copy(&capture, lab.path("it.sampler")).unwrap();
         let done = lab.sampler("report it.sampler -q -o - --lines --blame --group-by tid");

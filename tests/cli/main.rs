@@ -14,6 +14,7 @@ mod names;
 mod outputs;
 mod perf;
 mod push;
+mod python;
 mod recording;
 mod refusals;
 mod report;

@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use rustc_hash::FxHashMap;
 
-use super::lines;
 use super::objects::{Objects, Text};
+use super::{lines, methods};
 use crate::model::record::Symbol;
 use crate::model::runtime::Code;
 
@@ -28,6 +28,8 @@ pub struct PythonCode {
     /// Each with its address.
     name: (u64, Text),
     file: (u64, Text),
+    /// Where `name` is not qualified.
+    method_name: Option<Text>,
     first_line: i32,
     line_table: Vec<u8>,
 }
@@ -41,8 +43,13 @@ pub struct CodeCache {
 }
 
 impl CodeCache {
-    /// `None` if there is no code object at the address.
-    pub fn get(&mut self, objects: &mut Objects, address: u64) -> Option<Arc<PythonCode>> {
+    /// `None` if there is no code object at the address, which is that of this frame's.
+    pub fn get(
+        &mut self,
+        objects: &mut Objects,
+        frame: u64,
+        address: u64,
+    ) -> Option<Arc<PythonCode>> {
         let (at, mut identity) = (objects.at, [0; LARGEST_IDENTITY]);
         let size = (at.code_lines + 8).checked_sub(at.code_first_line)? as usize;
         (objects.memory).fill(
@@ -63,7 +70,7 @@ impl CodeCache {
         let kind = objects.type_of(address)?;
         (self.code_type == Some(kind) || objects.type_name(address)? == "code").then_some(())?;
         self.code_type = Some(kind);
-        let code = Arc::new(PythonCode::copy(objects, address, identity)?);
+        let code = Arc::new(PythonCode::copy(objects, frame, address, identity)?);
         self.bytes += size_of::<PythonCode>() + 256 + code.line_table.len();
         if self.bytes > MOST_CACHED_BYTES {
             (self.by_address, self.bytes) = Default::default();
@@ -74,12 +81,20 @@ impl CodeCache {
 }
 
 impl PythonCode {
-    fn copy(objects: &mut Objects, address: u64, identity: [u8; LARGEST_IDENTITY]) -> Option<Self> {
+    fn copy(
+        objects: &mut Objects,
+        frame: u64,
+        address: u64,
+        identity: [u8; LARGEST_IDENTITY],
+    ) -> Option<Self> {
         let at = objects.at;
         let [name, file] = [at.code_name, at.code_file].map(|field| {
             let string = objects.memory.pointer(address, field)?;
             Some((string, objects.text(string)?))
         });
+        let name = name?;
+        let method_name =
+            (at.minor <= 10).then(|| methods::qualified_name(objects, frame, address, name.0));
         let memory = &mut objects.memory;
         let table = memory.pointer(address, at.code_lines)?;
         let size = memory.word(table, at.object_size)?.min(LARGEST_LINE_TABLE);
@@ -87,7 +102,8 @@ impl PythonCode {
             id: LAST_ID.fetch_add(1, Relaxed),
             minor: at.minor,
             identity,
-            name: name?,
+            name,
+            method_name: method_name.flatten(),
             file: file?,
             first_line: memory.int(address, at.code_first_line)?,
             line_table: memory.bytes_once(table, at.bytes_data, size as usize)?,
@@ -109,7 +125,10 @@ impl Code for PythonCode {
         let file = self.file.1.decoded();
         let short = file.rsplit('/').next().unwrap_or_default();
         Symbol {
-            name: format!("{} ({short})", self.name.1.decoded()),
+            name: format!(
+                "{} ({short})",
+                self.method_name.as_ref().unwrap_or(&self.name.1).decoded()
+            ),
             line: lines::line(self.minor, &self.line_table, self.first_line, instruction)
                 .unwrap_or(0),
             file,

@@ -31,27 +31,53 @@ pub fn innermost(objects: &mut Objects, state: u64) -> Option<u64> {
     }
 }
 
-/// Adds the frames, innermost first, and says why they end.
+/// Adds the frames, innermost first, and says why they end. `None` if the chain is impossible.
 pub fn walk(
     objects: &mut Objects,
     codes: &mut CodeCache,
-    state: u64,
+    (state, is_in_evaluator): (u64, bool),
     frames: &mut Vec<RuntimeFrame>,
-) -> StackEnd {
-    let end = walk_chain(objects, codes, state, frames).unwrap_or(StackEnd::RuntimeTorn);
-    if matches!(objects.at.minor, 10 | 11) {
-        place_on_stack(objects, state, frames, end == StackEnd::Root);
+) -> Option<StackEnd> {
+    let (at, mut first) = (objects.at, innermost(objects, state)?);
+    let mut cframe = objects.memory.word(state, at.thread_cframe)?;
+    if matches!(at.minor, 11 | 12) && is_in_evaluator {
+        // A call puts its `cframe` in place before it fills that in.
+        let outer = objects.memory.pointer(cframe, at.cframe_previous)?;
+        let caller = objects.memory.word(outer, at.cframe_frame)?;
+        if caller_of_group(objects, first) != Some(caller) {
+            (cframe, first) = (outer, caller);
+        }
+    }
+    let end = walk_chain(objects, codes, first, frames);
+    if matches!(at.minor, 10 | 11) {
+        place_on_stack(objects, cframe, frames, end == Some(StackEnd::Root));
     }
     end
+}
+
+/// The frame before those that one call of the evaluation function runs.
+fn caller_of_group(objects: &mut Objects, mut frame: u64) -> Option<u64> {
+    let (at, memory) = (objects.at, &mut objects.memory);
+    for _ in 0..1 << 16 {
+        let is_first = match at.minor {
+            11 => memory.byte(frame, at.frame_is_entry)? != 0,
+            _ => memory.byte(frame, at.frame_owner)? >= OWNED_BY_C_STACK,
+        };
+        frame = memory.word(frame, at.frame_previous)?;
+        if is_first {
+            return Some(frame);
+        }
+    }
+    None
 }
 
 fn walk_chain(
     objects: &mut Objects,
     codes: &mut CodeCache,
-    state: u64,
+    mut address: u64,
     frames: &mut Vec<RuntimeFrame>,
 ) -> Option<StackEnd> {
-    let (at, mut address) = (objects.at, innermost(objects, state)?);
+    let at = objects.at;
     // A chain that loops comes back to the frame that was last noted.
     let mut noted = 0;
     for step in 1..=4 * MOST_FRAMES {
@@ -91,7 +117,7 @@ pub fn frame(
 ) -> Option<Option<RuntimeFrame>> {
     let at = objects.at;
     let object = objects.memory.pointer(address, at.frame_code)? & !TAG_BITS;
-    let code = codes.get(objects, object)?;
+    let code = codes.get(objects, address, object)?;
     let is_entry = match at.minor {
         ..=10 => true,
         11 => objects.memory.byte(address, at.frame_is_entry)? != 0,
@@ -131,11 +157,12 @@ fn bytecode(objects: &mut Objects, frame: u64, code: u64) -> Option<u64> {
 }
 
 /// Gives the entries the addresses of their `cframe`s. The last of those is in the thread's state.
-fn place_on_stack(objects: &mut Objects, state: u64, frames: &mut [RuntimeFrame], is_whole: bool) {
+fn place_on_stack(objects: &mut Objects, first: u64, frames: &mut [RuntimeFrame], is_whole: bool) {
     let (at, memory) = (objects.at, &mut objects.memory);
     let entries = frames.iter().filter(|it| it.entry.is_some()).count();
-    let first = memory.pointer(state, at.thread_cframe);
-    let chain = std::iter::successors(first, |&cframe| memory.pointer(cframe, at.cframe_previous));
+    let chain = std::iter::successors(Some(first), |&cframe| {
+        memory.pointer(cframe, at.cframe_previous)
+    });
     let cframes = Vec::from_iter(chain.take(entries + 2));
     // A call that is just beginning or ending has its `cframe` and no frame.
     let spare = usize::from(is_whole && cframes.len() == entries + 2);

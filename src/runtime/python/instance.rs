@@ -1,6 +1,7 @@
 //! One Python process.
 
 use std::cell::RefCell;
+use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
@@ -27,6 +28,7 @@ thread_local! {
 
 pub struct Python {
     offsets: Offsets,
+    evaluator: Range<u64>,
     known: Known,
 }
 
@@ -52,7 +54,7 @@ struct Thread {
 }
 
 impl Python {
-    pub fn new(offsets: Offsets, runtime: u64) -> Self {
+    pub fn new(offsets: Offsets, runtime: u64, evaluator: Range<u64>) -> Self {
         let known = Known {
             runtime,
             threads: FxHashMap::default(),
@@ -61,7 +63,11 @@ impl Python {
             codes: CodeCache::default(),
             budget: Budget::new(200, 10 * MILLISECOND),
         };
-        Self { offsets, known }
+        Self {
+            offsets,
+            evaluator,
+            known,
+        }
     }
 
     fn with_objects<T>(
@@ -123,8 +129,6 @@ impl Known {
     }
 
     fn thread_name(&mut self, objects: &mut Objects, tid: Pid) -> Option<String> {
-        /// Python's hash of an integer is its remainder by this.
-        const HASH_MODULUS: u64 = (1 << 61) - 1;
         let ThreadState {
             interpreter,
             pthread,
@@ -133,13 +137,8 @@ impl Known {
         let known = self.active_threads.get(&interpreter).copied();
         let find = || objects.global(interpreter, "threading", "_active");
         let active = known.or_else(|| self.budget.spend(find)?)?;
-        self.active_threads.remove(&interpreter);
-        let entries = objects.dict_entries(active)?;
         self.active_threads.insert(interpreter, active);
-        let thread = entries
-            .iter()
-            .find(|it| it.hash == pthread % HASH_MODULUS)?
-            .value;
+        let thread = objects.numbered_item(active, pthread)?;
         // `threading` makes up one of these for a thread that native code has started.
         (objects.type_name(thread)? != "_DummyThread").then_some(())?;
         let name = objects.attribute(thread, "_name")?;
@@ -150,16 +149,22 @@ impl Known {
 impl Instance for Python {
     fn stack(&mut self, tid: Pid, memory: &dyn ProcessMemory, native: &StackCopy) -> RuntimeStack {
         let mut frames = Vec::with_capacity(64);
+        let is_in_evaluator = self.evaluator.contains(&native.registers.pc);
         let end = self.with_objects(memory, &native.pieces, |known, objects| {
             let thread = known.threads.entry(tid).or_default();
             let is_known = thread.state.is_some();
             objects.memory.prefetch(&thread.blocks);
             let state = known.state(objects, tid)?;
-            let end = frames::walk(objects, &mut known.codes, state.address, &mut frames);
+            let end = frames::walk(
+                objects,
+                &mut known.codes,
+                (state.address, is_in_evaluator),
+                &mut frames,
+            );
             // A search reads much that a walk never will.
             let thread = known.threads.get_mut(&tid).filter(|_| is_known);
             (thread.into_iter()).for_each(|thread| objects.memory.used(&mut thread.blocks));
-            Some(end)
+            Some(end.unwrap_or(StackEnd::RuntimeTorn))
         });
         RuntimeStack {
             frames,

@@ -4,9 +4,10 @@ mod code;
 mod frames;
 mod instance;
 mod lines;
+mod methods;
 mod objects;
 mod tasks;
-#[cfg(test)]
+#[cfg(all(test, target_arch = "x86_64"))]
 mod tests;
 mod threads;
 mod versions;
@@ -19,7 +20,7 @@ use rustc_hash::FxHashMap;
 
 use self::instance::Python;
 use self::versions::{Offsets, VERSIONS};
-use super::{Instance, Layout, Recognised, Runtime};
+use super::{Instance, Layout, NativeRole, Recognised, Runtime};
 use crate::binary::bytes::u64_at;
 use crate::binary::{Binary, RawSymbols};
 use crate::model::runtime::Language;
@@ -27,7 +28,7 @@ use crate::model::runtime::Language;
 pub(super) const RUNTIME: Runtime = Runtime {
     language: Language::Python,
     load,
-    is_plumbing,
+    role,
     is_library,
     perf_map_prefix: Some("py::"),
 };
@@ -50,12 +51,13 @@ impl Layout for PythonLayout {
         Language::Python
     }
 
-    fn evaluator(&self) -> Range<u64> {
-        self.evaluator.clone()
+    fn evaluator(&self, bias: u64) -> Range<u64> {
+        self.evaluator.start.wrapping_add(bias)..self.evaluator.end.wrapping_add(bias)
     }
 
     fn instance(&self, bias: u64) -> Box<dyn Instance> {
-        Box::new(Python::new(self.offsets, self.runtime.wrapping_add(bias)))
+        let runtime = self.runtime.wrapping_add(bias);
+        Box::new(Python::new(self.offsets, runtime, self.evaluator(bias)))
     }
 }
 
@@ -122,7 +124,7 @@ fn offsets_for((major, minor): (u8, u8), table: &[u8]) -> Option<Offsets> {
     })
 }
 
-fn is_plumbing(function: &str) -> bool {
+fn role(function: &str) -> NativeRole {
     const STARTS: [&str; 22] = [
         "Py",
         "_Py",
@@ -147,14 +149,21 @@ fn is_plumbing(function: &str) -> bool {
         "partial_",
         "context_run",
     ];
-    // A collection is time that no line of the program explains.
-    let is_collection = function.contains("GC_Collect");
-    !is_collection
-        && (STARTS.iter().any(|it| function.starts_with(it)) || function.contains("vectorcall"))
+    match function {
+        _ if function.to_ascii_lowercase().contains("gc_collect") => NativeRole::Collector,
+        _ if STARTS.iter().any(|it| function.starts_with(it))
+            || function.contains("vectorcall") =>
+        {
+            NativeRole::Plumbing
+        }
+        _ => NativeRole::Builtin,
+    }
 }
 
 fn is_library(file: &str) -> bool {
     ["<frozen ", "/lib/python3", "/lib64/python3", "-packages/"]
         .iter()
         .any(|it| file.contains(it))
+        // The scripts that packages install.
+        || file.contains("/bin/") && !file.ends_with(".py")
 }

@@ -27,9 +27,18 @@ pub struct Text {
     bytes: Vec<u8>,
 }
 
-/// An entry of a dictionary. That of a string has no hash.
+/// A dictionary's keys: a hash table of indices, and then the entries.
+struct Keys {
+    slots: u64,
+    /// The offsets of the two.
+    table: u64,
+    start: u64,
+    count: u64,
+    /// A dictionary that holds only strings leaves their hashes out.
+    has_hashes: bool,
+}
+
 pub struct DictEntry {
-    pub hash: u64,
     pub key: u64,
     pub value: u64,
 }
@@ -60,7 +69,7 @@ impl Objects<'_> {
         self.memory.pointer(object, self.at.object_type)
     }
 
-    fn type_flags(&mut self, object: u64) -> Option<u64> {
+    pub fn type_flags(&mut self, object: u64) -> Option<u64> {
         let kind = self.type_of(object)?;
         self.memory.word(kind, self.at.type_flags)
     }
@@ -122,26 +131,69 @@ impl Objects<'_> {
         })
     }
 
+    fn keys(&mut self, keys: u64) -> Option<Keys> {
+        let memory = &mut self.memory;
+        let (slots, table, has_hashes) = match self.at.minor {
+            ..=10 => (memory.word(keys, 8)?, 40, true),
+            _ => (
+                1u64.checked_shl(memory.byte(keys, 8)?.into())?,
+                32,
+                memory.byte(keys, 10)? == 0,
+            ),
+        };
+        (1..=MOST_ENTRIES).contains(&slots).then_some(())?;
+        let index_size = [0xff, 0xffff]
+            .iter()
+            .fold(1, |size, &most| size << u8::from(slots > most));
+        Some(Keys {
+            slots,
+            table,
+            start: table + slots * index_size,
+            count: memory.word(keys, table - 8)?,
+            has_hashes,
+        })
+    }
+
+    /// The value for an integer, in a dictionary that may be large.
+    pub fn numbered_item(&mut self, dict: u64, number: u64) -> Option<u64> {
+        const HASH_MODULUS: u64 = (1 << 61) - 1;
+        const MOST_PROBES: usize = 64;
+        (self.type_flags(dict)? & IS_DICT != 0).then_some(())?;
+        let address = self.memory.pointer(dict, self.at.dict_keys)?;
+        let keys = self.keys(address).filter(|keys| keys.has_hashes)?;
+        let (hash, size) = (
+            number % HASH_MODULUS,
+            (keys.start - keys.table) / keys.slots,
+        );
+        let (mut slot, mut perturb, unused_bits) = (hash, hash, 32 - 8 * size);
+        for _ in 0..MOST_PROBES {
+            let index = self
+                .memory
+                .int(address, keys.table + slot % keys.slots * size)?;
+            match index << unused_bits >> unused_bits {
+                -1 => break,
+                index @ 0.. => {
+                    let entry = keys.start + 24 * index as u64;
+                    if self.memory.word(address, entry)? == hash {
+                        return self.memory.pointer(address, entry + 16);
+                    }
+                }
+                _removed => {}
+            }
+            perturb >>= 5;
+            slot = slot.wrapping_mul(5).wrapping_add(perturb + 1);
+        }
+        None
+    }
+
     /// The entries of a dictionary's keys, whose values may be kept apart.
     fn entries(&mut self, keys: u64, values: Option<u64>) -> Option<Vec<DictEntry>> {
-        let (count, start, has_hashes) = match self.at.minor {
-            ..=10 => {
-                let slots = self.memory.word(keys, 8)?.min(MOST_ENTRIES);
-                let index_size = [0xff, 0xffff]
-                    .iter()
-                    .fold(1, |size, &most| size << u8::from(slots > most));
-                (self.memory.word(keys, 32)?, 40 + slots * index_size, true)
-            }
-            _ => {
-                let indices = 1u64.checked_shl(self.memory.byte(keys, 9)?.into())?;
-                let has_hashes = self.memory.byte(keys, 10)? == 0;
-                (
-                    self.memory.word(keys, 24)?,
-                    indices.checked_add(32)?,
-                    has_hashes,
-                )
-            }
-        };
+        let Keys {
+            count,
+            start,
+            has_hashes,
+            ..
+        } = self.keys(keys)?;
         let size = if has_hashes { 24 } else { 16 };
         let bytes = self
             .memory
@@ -160,8 +212,8 @@ impl Objects<'_> {
                     Some(values) => self.memory.word(values, first_value + 8 * index)?,
                     None => u64_at(entry, size - 8)?,
                 };
-                let (hash, key) = (u64_at(entry, 0)?, u64_at(entry, size - 16)?);
-                (key != 0 && value != 0).then_some(DictEntry { hash, key, value })
+                let key = u64_at(entry, size - 16)?;
+                (key != 0 && value != 0).then_some(DictEntry { key, value })
             });
         Some(entries.collect())
     }

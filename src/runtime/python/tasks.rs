@@ -43,7 +43,9 @@ pub fn suspended(
             frames,
         })
     };
-    slots.iter().filter_map(task).collect()
+    let mut tasks = Vec::from_iter(slots.iter().filter_map(task));
+    tasks.sort_by(|one, other| (one.name.len(), &one.name).cmp(&(other.name.len(), &other.name)));
+    tasks
 }
 
 /// The address of each task's pointer to its coroutine.

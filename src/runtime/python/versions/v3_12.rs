@@ -16,6 +16,7 @@ pub fn offsets(_: &dyn Fn(usize) -> u64) -> Offsets {
         thread_id: 136,
         thread_cframe: 56,
         cframe_frame: 0,
+        cframe_previous: 8,
         frame_previous: 8,
         frame_code: 0,
         frame_instruction: 56,
