@@ -2,18 +2,20 @@
 """Measures what sampling costs, beside other tools, and prints Markdown tables.
 
 Usage: scripts/benchmark.py [SECTION]...
-Sections: pause stops python threads jobs guard attach (the default), and churn, which takes ten minutes.
+Sections: pause stops python pandas threads jobs guard attach (the default), and churn, which takes ten minutes.
 
-Run it on a quiet machine after `cargo build --release`. It needs cc, perf, eu-stack, py-spy,
+Run it on a quiet machine after `cargo build --release`. It needs cc, perf, eu-stack, py-spy, pandas,
 nginx, wrk, redis-server and redis-benchmark. Rounds are interleaved; a cell is the median and the quartiles.
 """
 
 import contextlib
 import json
 import os
+import re
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -111,17 +113,72 @@ def stops() -> None:
 
 
 def python() -> None:
-    wrappers: dict[str, list[object]] = {
-        "bare": [],
-        "sampler": [*RUN, "-r", 1000, "--"],
-        "`py-spy record`": ["sh", "-c", 'py-spy record -r 1000 -o out.svg -- "$@"; true', "sh"],
+    spy: list[object] = ["sh", "-c", 'py-spy record -r 1000 -o out.svg -- "$@"; true', "sh"]
+    ours: list[object] = [*RUN, "-r", 1000, "--"]
+    script, native = [sys.executable, PROGRAMS / "gaps.py"], [build("gaps"), 1]
+    commands = {
+        "bare": script,
+        "bare native": native,
+        "sampler, on Python": [*ours, *script],
+        "sampler, on C": [*ours, *native],
+        "`py-spy record`": [*spy, *script],
     }
-    command = [sys.executable, PROGRAMS / "gaps.py"]
-    lost = rounds({name: partial(printed, *words, *command) for name, words in wrappers.items()})
-    bare = median(lost.pop("bare"))
-    table("tool, on Python", "µs lost per sample")
+    lost = rounds({name: partial(printed, *words) for name, words in commands.items()})
+    bare, bare_native = median(lost.pop("bare")), median(lost.pop("bare native"))
+    table("at 30 frames", "µs lost per sample")
     for name, shares in lost.items():
-        row([name, spread([(share - bare) * 1000 for share in shares], 1)])
+        floor = bare_native if name.endswith("C") else bare
+        row([name, spread([(share - floor) * 1000 for share in shares], 1)])
+    table("200 idle threads", "sampler's CPU", "stops")
+    crowds: dict[str, list[object]] = {
+        "Python": [sys.executable, ROOT / "fixtures/workloads/python/crowd.py", 200],
+        "C": [build("crowd"), 200, 0, 60],
+    }
+    for name, crowd in crowds.items():
+        row([name, *idle_cost(crowd)])
+
+
+def idle_cost(command: Sequence[object]) -> list[str]:
+    """Only blocked threads are sampled, so a busy one costs no stop."""
+    with started(*command) as target:
+        next_line(target)
+        with started(*ATTACH, "-p", target.pid, "--mode", "blocked", "--stats", "stats.json") as sampler:
+            time.sleep(2)
+            cpu = cpu_seconds(sampler.pid)
+            time.sleep(10)
+            share = (cpu_seconds(sampler.pid) - cpu) / 10
+            sampler.terminate()
+            sampler.wait()
+    return [f"{share:.2%}", str(json.loads(Path("stats.json").read_text())["stops"])]
+
+
+def python_shares(file: str) -> dict[str, float]:
+    """Of the stacks with Python frames, the share that each function of a file is in."""
+    totals: Counter[str] = Counter()
+    for line in Path(file).read_text().splitlines():
+        stack, count = line.rsplit(" ", 1)
+        # py-spy gives no class, and more of the path.
+        found = re.findall(r"([\w<>]+) \((?:[^;()]*/)?(\w+\.py)\)", stack)
+        for name in {f"{function} ({source})" for function, source in found} | ({""} if found else set()):
+            totals[name] += int(count)
+    return {name: total / totals[""] for name, total in totals.items()}
+
+
+def pandas() -> None:
+    command = [sys.executable, PROGRAMS / "tables.py"]
+    whole, stacks = 0, 0
+    for _ in range(ROUNDS):
+        run(*RUN, "--frames", "mixed", "--", *command)
+        lines = [it.rsplit(" ", 1) for it in Path("out.folded").read_text().splitlines()]
+        counts = [(stack, int(count)) for stack, count in lines if "blas_thread" not in stack]
+        stacks += sum(count for _, count in counts)
+        whole += sum(count for stack, count in counts if not re.search(r"\[(unwind error|truncated)", stack))
+        run("sh", "-c", 'py-spy record --idle --nolineno -f raw -o spied -- "$@"; true', "sh", *command)
+        run("sh", "-c", "cat out.folded >>ours; (cat spied; echo) | grep . >>theirs")
+    ours, theirs = python_shares("ours"), python_shares("theirs")
+    gap, name = max((abs(ours.get(it, 0) - theirs.get(it, 0)), it) for it in ours | theirs)
+    print(f"\npandas: {whole / stacks:.2%} of {stacks} stacks are whole.")
+    print(f"The largest difference from `py-spy --idle` is {gap * 100:.1f} points, for {name}.")
 
 
 def steady_state(crowd: str, idle: int, wakers: int, options: Sequence[str]) -> str:
@@ -237,7 +294,7 @@ def churn() -> None:
 
 
 def main() -> None:
-    sections = {it.__name__: it for it in (pause, stops, python, threads, jobs, guard, attach, churn)}
+    sections = {it.__name__: it for it in (pause, stops, python, pandas, threads, jobs, guard, attach, churn)}
     chosen = sys.argv[1:] or [name for name in sections if name != "churn"]
     if not set(chosen) <= set(sections):
         raise SystemExit(__doc__)

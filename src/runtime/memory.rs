@@ -36,6 +36,7 @@ pub struct Blocks {
     /// By address: where each is in `bytes`, and whether it has been used.
     places: FxHashMap<u64, (usize, bool)>,
     bytes: Vec<u8>,
+    readers: u64,
 }
 
 /// Memory at one moment.
@@ -43,6 +44,8 @@ pub struct Reader<'a> {
     memory: &'a dyn ProcessMemory,
     copied: &'a [(u64, Vec<u8>)],
     blocks: &'a mut Blocks,
+    /// The address and the place of the block that was last used.
+    latest: Option<(u64, usize)>,
 }
 
 impl<'a> Reader<'a> {
@@ -52,11 +55,18 @@ impl<'a> Reader<'a> {
         blocks: &'a mut Blocks,
     ) -> Self {
         blocks.places.clear();
+        blocks.readers += 1;
         Self {
             memory,
             copied,
             blocks,
+            latest: None,
         }
+    }
+
+    /// Differs from that of every earlier reader of these blocks.
+    pub fn moment(&self) -> u64 {
+        self.blocks.readers
     }
 
     /// Must come first.
@@ -102,6 +112,9 @@ impl<'a> Reader<'a> {
     }
 
     fn block(&mut self, start: u64) -> Option<&[u8]> {
+        if let Some((_, place)) = self.latest.filter(|latest| latest.0 == start) {
+            return self.blocks.bytes.get(place..place + BLOCK);
+        }
         let count = self.blocks.places.len();
         let place = match self.blocks.places.get_mut(&start) {
             Some((place, is_used)) => {
@@ -115,6 +128,7 @@ impl<'a> Reader<'a> {
                 count * BLOCK
             }
         };
+        self.latest = Some((start, place));
         self.blocks.bytes.get(place..place + BLOCK)
     }
 

@@ -38,6 +38,7 @@ const NAMESPACES: [&str; 23] = [
     "bufio.",
     "io.",
 ];
+const TOP_LEVELS: [&str; 1] = ["<module>"];
 /// Functions that every stack of their kind begins with.
 const ENTRY_POINTS: [&str; 16] = [
     "_start",
@@ -115,7 +116,14 @@ pub fn own_function(recording: &Recording, innermost: u32) -> Option<String> {
     let name_of = |node: &Node| Some(recording.symbols(node).first()?.name.clone());
     let all = || recording.frames(innermost);
     let in_runtime = || all().filter(|node| recording.module(node).kind() == ModuleKind::Runtime);
-    (in_runtime().find_map(own_in))
+    // A script's top level says less than the library's function that it calls.
+    let callees = std::iter::once(None).chain(in_runtime().map(Some));
+    let own_or_called = |(node, callee): (&Node, Option<&Node>)| {
+        let own = own_in(node)?;
+        let called = callee.filter(|_| TOP_LEVELS.iter().any(|it| own.starts_with(it)));
+        called.and_then(name_of).or(Some(own))
+    };
+    (in_runtime().zip(callees).find_map(own_or_called))
         .or_else(|| name_of(in_runtime().next()?))
         .or_else(|| all().find_map(own_in))
         .or_else(|| name_of(all().next()?))

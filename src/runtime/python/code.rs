@@ -36,7 +36,8 @@ pub struct PythonCode {
 
 #[derive(Default)]
 pub struct CodeCache {
-    by_address: FxHashMap<u64, Arc<PythonCode>>,
+    /// Each with the moment at which it was last checked.
+    by_address: FxHashMap<u64, (Arc<PythonCode>, u64)>,
     bytes: usize,
     /// `PyCode_Type`, once it has been seen.
     code_type: Option<u64>,
@@ -50,6 +51,11 @@ impl CodeCache {
         frame: u64,
         address: u64,
     ) -> Option<Arc<PythonCode>> {
+        let now = objects.memory.moment();
+        let known = self.by_address.get_mut(&address);
+        if let Some((code, _)) = known.as_ref().filter(|known| known.1 == now) {
+            return Some(code.clone());
+        }
         let (at, mut identity) = (objects.at, [0; LARGEST_IDENTITY]);
         let size = (at.code_lines + 8).checked_sub(at.code_first_line)? as usize;
         (objects.memory).fill(
@@ -61,10 +67,11 @@ impl CodeCache {
                 .iter()
                 .all(|(string, text)| objects.has_text(*string, text))
         };
-        if let Some(known) = self.by_address.get(&address)
+        if let Some((known, checked_at)) = known
             && known.identity == identity
             && (at.minor >= 12 || has_same_names(known, objects))
         {
+            *checked_at = now;
             return Some(known.clone());
         }
         let kind = objects.type_of(address)?;
@@ -75,7 +82,7 @@ impl CodeCache {
         if self.bytes > MOST_CACHED_BYTES {
             (self.by_address, self.bytes) = Default::default();
         }
-        self.by_address.insert(address, code.clone());
+        self.by_address.insert(address, (code.clone(), now));
         Some(code)
     }
 }
