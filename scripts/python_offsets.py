@@ -54,10 +54,10 @@ FIELDS = [
         {9: f"{THREAD}.frame", 11: None, 13: f"{THREAD}.current_frame"},
         "thread_state.current_frame",
     ),
-    Field("thread_cframe", {10: f"{THREAD}.cframe", 13: None}),
+    Field("thread_cframe", {11: f"{THREAD}.cframe", 13: None}),
     Field("thread_tasks", {14: "_PyThreadStateImpl.asyncio_tasks_head"}, "thread_state.size"),
     Field("cframe_frame", {11: "_PyCFrame.current_frame", 13: None}),
-    Field("cframe_previous", {10: "CFrame.previous", 11: "_PyCFrame.previous", 13: None}),
+    Field("cframe_previous", {11: "_PyCFrame.previous", 13: None}),
     Field(
         "frame_previous", {9: "PyFrameObject.f_back", 11: f"{FRAME}.previous"}, "interpreter_frame.previous"
     ),

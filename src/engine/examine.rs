@@ -63,6 +63,7 @@ impl Look<'_> {
             return None;
         };
         self.job.account(tid)?.set_resting(false);
+        self.job.look_for_runtime(pid);
         self.job.read_runtime_name(self.task);
         self.job.rename(tid, &stat.name);
         self.job.peers.end_wait(tid);

@@ -33,11 +33,27 @@ pub struct RuntimeStack {
 }
 
 impl RuntimeStack {
+    pub const EMPTY: Self = Self {
+        frames: Vec::new(),
+        end: StackEnd::Root,
+    };
     /// For a thread that could not be held still.
     pub const NOT_READ: Self = Self {
         frames: Vec::new(),
         end: StackEnd::RuntimeNotRead,
     };
+
+    pub fn called_by(mut self, outer: Self) -> Self {
+        if self.end == StackEnd::Root {
+            self.frames.extend(outer.frames);
+            self.end = outer.end;
+        }
+        if self.frames.len() > MOST_FRAMES {
+            self.frames.truncate(MOST_FRAMES);
+            self.end = StackEnd::RuntimeTruncated;
+        }
+        self
+    }
 }
 
 #[derive(Clone, Debug)]

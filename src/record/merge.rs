@@ -43,7 +43,7 @@ fn evaluations(walk: &Walk, evaluator: &Range<u64>, count: usize, is_whole: bool
         calls = alike[alike.len().saturating_sub(count)..].to_vec();
     }
     // A call that is just beginning or ending has no frame.
-    if is_whole && count > 0 && calls.len() == count + 1 {
+    if is_whole && count > 0 && calls.len() == count + 1 && calls[0] <= 1 {
         calls.remove(0);
     }
     calls

@@ -26,6 +26,8 @@ enum Role {
     Startup,
     /// A perf map's name for what the runtime's frames show too.
     Duplicate,
+    /// What lies beyond it on the stack is whatever other greenlets have left there.
+    GreenletStart,
     Native,
 }
 
@@ -71,6 +73,9 @@ impl<'a> FrameFilter<'a> {
                         (runtime.role)(&it.symbols[0].name)
                     }))
                 }
+                _ if function.is_some_and(|it| it.symbols[0].name.ends_with("g_initialstub")) => {
+                    Role::GreenletStart
+                }
                 _ if node.parent == 0 || is_c_library[node.module as usize] => Role::Startup,
                 _ => Role::Native,
             }
@@ -90,9 +95,18 @@ impl<'a> FrameFilter<'a> {
 
     /// The frames of the stack that ends in `node`, innermost first, and how they end. A stack is
     /// marked only for what is missing from the kinds of frame that are shown.
-    pub fn shown(&self, node: u32, end: StackEnd) -> (Vec<Shown<'a>>, StackEnd) {
+    pub fn shown(&self, node: u32, mut end: StackEnd) -> (Vec<Shown<'a>>, StackEnd) {
         let with_role = |node: &'a Node| (node, self.roles.get(node.id as usize).copied());
         let mut nodes = Vec::from_iter(self.recording.frames(node).map(with_role));
+        if let Some(start) = nodes
+            .iter()
+            .position(|it| it.1 == Some(Role::GreenletStart))
+        {
+            nodes.truncate(start + 1);
+            end = Some(end)
+                .filter(|it| it.is_of_runtime())
+                .unwrap_or(StackEnd::Root);
+        }
         let is_runtime = |it: &(_, _)| it.1 == Some(Role::Runtime);
         // A stack with no runtime frames is all the interpreter's own work.
         let mixes = self.frames == Frames::Mixed && nodes.iter().any(is_runtime);
@@ -155,7 +169,7 @@ fn drop_plumbing(nodes: &mut Vec<(&Node, Option<Role>)>) {
             is_in_builtin = true;
             true
         }
-        Some(Role::Startup) if !has_begun => false,
+        Some(Role::Startup | Role::GreenletStart) if !has_begun => false,
         _ => {
             has_begun |= *role == Some(Role::Runtime);
             is_in_builtin = false;

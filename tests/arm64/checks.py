@@ -1,5 +1,6 @@
 """What must hold on arm64. scripts/test-arm64 runs this. Emulation is slow, so few counts are exact."""
 
+import json
 import re
 import sys
 from collections.abc import Callable
@@ -15,6 +16,7 @@ LIFECYCLE = ["job_control", "rt_signals", "own_sigtrap", "thread_storm", "fork_s
 LIFECYCLE += ["exec_from_thread", "leader_exits_first", "slow_vfork"]
 TRANSFERS = ["big_writes", "big_reads", "uring_wait", "idle_while_forking"]
 FAST = "-r 500"
+PYTHON = "/usr/bin/python3.11"
 PERF = "--engine perf"
 
 Check = Callable[[Guest], object]
@@ -127,6 +129,29 @@ def dump(guest: Guest, variant: str) -> None:
         guest.output(f"kill {pid}")
 
 
+def python_dump(guest: Guest) -> None:
+    pid = guest.output(f"{PYTHON} /python/parked.py >truth & echo $!").strip()
+    try:
+        truth = json.loads(guest.output("until grep -q tasks truth; do sleep 1; done; cat truth"))
+        [process] = json.loads(guest.output(f"sampler dump -p {pid} --json"))["processes"]
+        for kind in "threads", "tasks":
+            found = {it["name"]: it["frames"] for it in process[kind]}
+            for expected in truth[kind]:
+                lines = [it["line"] for it in found[expected["name"]] if it["module"] == "[Python]"]
+                assert lines == [it[2] for it in expected["frames"]], process
+    finally:
+        guest.output(f"kill {pid}")
+
+
+def python_run(guest: Guest) -> None:
+    stacks, _ = guest.record(f"{PYTHON} /python/shop.py 3")
+    for name in "parse_order", "query_stock":
+        frames = ["_start", "handle_request (shop.py)", f"{name} (shop.py)"]
+        assert stacks.count(*frames) > 50, stacks.text
+    stacks, _ = guest.record(f"{PYTHON} /python/gil.py", "--blame")
+    assert stacks.count("[lock GIL held by report-builder]", "crunch (gil.py)") > 20, stacks.text
+
+
 def unharmed(guest: Guest, command: str, options: str) -> str:
     """Each of these workloads judges itself."""
     printed = guest.output(f"sampler run -q -o out.folded {options} -- {command}")
@@ -179,6 +204,8 @@ def plan(signs: bool) -> dict[str, Check]:
     add(unharmed, command=f"/{variant}/allow_all /{variant}/big_writes", options=FAST)
     add(unharmed, command=f"/{variant}/constant_timeout", options=FAST)
     add(cut_is_reported)
+    add(python_dump)
+    add(python_run)
     for arch in "aarch64", "x86_64":
         add(reports, capture=CAPTURES / f"v1-{arch}.sampler")
     return checks

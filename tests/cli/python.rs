@@ -287,6 +287,24 @@ fn an_embedded_python_is_read_once_it_is_loaded() {
 }
 
 #[test]
+#[ignore = "needs each version of Python"]
+fn a_call_into_another_interpreter_has_the_frames_of_both() {
+    let lab = Lab::new();
+    lab.write(
+        "outer.py",
+        "from concurrent import interpreters\n\
+        interpreters.create().exec('import time\\ndef nap(): time.sleep(0.5)\\nnap()')",
+    );
+    let (stacks, _) = lab.record("", &format!("{} outer.py", python("3.14")));
+    let names = [
+        "<module> (outer.py)",
+        "Interpreter.exec (__init__.py)",
+        "nap (<script>)",
+    ];
+    assert!(stacks.count(&names) > 30, "{stacks:?}");
+}
+
+#[test]
 #[ignore = "needs Python 3.8"]
 fn an_unknown_version_keeps_its_native_frames_and_says_why() {
     let (stacks, done) =

@@ -316,8 +316,10 @@ impl Job {
     pub fn check_names(&mut self, now: u64) {
         for tid in self.name_checks.due(now, &self.pids) {
             if let Some(thread) = self.thread(tid).filter(|it| !it.snapshots.is_running())
-                && let Ok(stat) = thread.files.task.stat()
+                && let task = thread.files.task
+                && let Ok(stat) = task.stat()
             {
+                self.read_runtime_name(task);
                 self.rename_in_retrospect(tid, &stat.name);
             }
         }

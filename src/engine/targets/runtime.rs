@@ -68,9 +68,6 @@ impl Job {
     fn inquire(&mut self, task: Task) -> Option<Inquiry<'_>> {
         let process = self.processes.get_mut(&task.pid)?;
         let (runtime, ids) = (&mut process.runtime, &mut process.locks.ids);
-        if runtime.found.is_none() {
-            runtime.begin(self.runtimes.get(task.pid, runtime.versions?.0));
-        }
         let (_, instance) = runtime.found.as_mut()?;
         let thread = runtime.threads.entry(task.tid).or_default();
         thread.inner = ids.inner(task)?;
@@ -80,6 +77,16 @@ impl Job {
             memory: process.mappings.remote(task),
             ids,
         })
+    }
+
+    /// Takes over what the recorder has recognised. Comes first in a look at a thread, so that all of
+    /// the look has the runtime or none of it has.
+    pub fn look_for_runtime(&mut self, pid: Pid) -> Option<()> {
+        let runtime = &mut self.processes.get_mut(&pid)?.runtime;
+        if runtime.found.is_none() {
+            runtime.begin(self.runtimes.get(pid, runtime.versions?.0));
+        }
+        Some(())
     }
 
     /// Adds the runtime's frames to the copy of a thread that stands still. Returns whether the

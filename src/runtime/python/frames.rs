@@ -2,8 +2,7 @@
 //!
 //! | | the innermost frame | where native code called a frame |
 //! |---|---|---|
-//! | 3.9 | in the thread's state | each frame has its own call of the evaluation function |
-//! | 3.10 | the same | the same, and each of those calls has a `cframe` on the stack |
+//! | 3.9, 3.10 | in the thread's state | each frame has its own call of the evaluation function |
 //! | 3.11 | in the thread's `cframe` | frames with `is_entry` pair off with the `cframe`s |
 //! | 3.12 | the same | its caller in the chain is a shim that lies on the stack |
 //! | later | in the thread's state | the same |
@@ -40,7 +39,7 @@ pub fn walk(
 ) -> Option<StackEnd> {
     let (at, mut first) = (objects.at, innermost(objects, state)?);
     let mut cframe = objects.memory.word(state, at.thread_cframe)?;
-    if matches!(at.minor, 11 | 12) && is_in_evaluator {
+    if matches!(at.minor, 11 | 12) && is_in_evaluator && first != 0 {
         // A call puts its `cframe` in place before it fills that in.
         let outer = objects.memory.pointer(cframe, at.cframe_previous)?;
         let caller = objects.memory.word(outer, at.cframe_frame)?;
@@ -49,8 +48,8 @@ pub fn walk(
         }
     }
     let end = walk_chain(objects, codes, first, frames);
-    if matches!(at.minor, 10 | 11) {
-        place_on_stack(objects, cframe, frames, end == Some(StackEnd::Root));
+    if at.minor == 11 {
+        place_on_stack(objects, cframe, frames);
     }
     end
 }
@@ -156,18 +155,10 @@ fn bytecode(objects: &mut Objects, frame: u64, code: u64) -> Option<u64> {
     }
 }
 
-/// Gives the entries the addresses of their `cframe`s. The last of those is in the thread's state.
-fn place_on_stack(objects: &mut Objects, first: u64, frames: &mut [RuntimeFrame], is_whole: bool) {
+/// Gives the entries the addresses of their `cframe`s.
+fn place_on_stack(objects: &mut Objects, first: u64, frames: &mut [RuntimeFrame]) {
     let (at, memory) = (objects.at, &mut objects.memory);
-    let entries = frames.iter().filter(|it| it.entry.is_some()).count();
-    let chain = std::iter::successors(Some(first), |&cframe| {
-        memory.pointer(cframe, at.cframe_previous)
-    });
-    let cframes = Vec::from_iter(chain.take(entries + 2));
-    // A call that is just beginning or ending has its `cframe` and no frame.
-    let spare = usize::from(is_whole && cframes.len() == entries + 2);
-    if cframes.len() > entries {
-        let entries = frames.iter_mut().filter_map(|frame| frame.entry.as_mut());
-        (entries.zip(&cframes[spare..])).for_each(|(entry, &at)| *entry = Entry::OnStack(at));
-    }
+    let cframes = std::iter::successors(Some(first), |&it| memory.pointer(it, at.cframe_previous));
+    let entries = frames.iter_mut().filter_map(|frame| frame.entry.as_mut());
+    (entries.zip(cframes)).for_each(|(entry, at)| *entry = Entry::OnStack(at));
 }

@@ -13,7 +13,7 @@ use super::{frames, tasks};
 use crate::model::Pid;
 use crate::model::observation::StackCopy;
 use crate::model::record::{LockKind, StackEnd};
-use crate::model::runtime::{RuntimeStack, SuspendedTask};
+use crate::model::runtime::{Entry, RuntimeStack, SuspendedTask};
 use crate::runtime::memory::{Blocks, Reader};
 use crate::runtime::{Instance, ProcessMemory, RuntimeLock};
 use crate::sys::budget::Budget;
@@ -21,6 +21,7 @@ use crate::sys::clock::MILLISECOND;
 
 /// A thread that has only now begun to run Python code is among so many at the head of the list.
 const NEWEST: usize = 4;
+const MOST_IN_OTHER_INTERPRETER: usize = 32;
 
 thread_local! {
     static BLOCKS: RefCell<Blocks> = RefCell::default();
@@ -40,8 +41,8 @@ struct Known {
     /// By interpreter: `threading._active`, which is never replaced.
     active_threads: FxHashMap<u64, u64>,
     codes: CodeCache,
-    /// For searches that may well be in vain.
-    budget: Budget,
+    /// For the first search for a thread, and for those that may well be in vain.
+    budgets: [Budget; 2],
 }
 
 #[derive(Default)]
@@ -61,7 +62,10 @@ impl Python {
             gils: Vec::new(),
             active_threads: FxHashMap::default(),
             codes: CodeCache::default(),
-            budget: Budget::new(200, 10 * MILLISECOND),
+            budgets: [
+                Budget::new(10, 100 * MILLISECOND),
+                Budget::new(200, 10 * MILLISECOND),
+            ],
         };
         Self {
             offsets,
@@ -94,19 +98,44 @@ impl Known {
         {
             return Some(*thread.state.insert(state));
         }
-        let was_sought = std::mem::replace(&mut thread.was_sought, true);
+        let turn = usize::from(thread.was_sought);
         let found = |known: &Self| known.threads.get(&tid)?.state;
         self.search(objects, NEWEST);
-        match was_sought {
-            _ if found(self).is_some() => {}
-            false => self.search(objects, usize::MAX),
-            true => {
-                let mut budget = self.budget;
-                budget.spend(|| self.search(objects, usize::MAX));
-                self.budget = budget;
-            }
+        if found(self).is_none() {
+            let mut budget = self.budgets[turn];
+            let was_sought = budget.spend(|| self.search(objects, usize::MAX)).is_some();
+            self.threads.entry(tid).or_default().was_sought |= was_sought;
+            self.budgets[turn] = budget;
         }
         found(self)
+    }
+
+    /// A thread that calls into another interpreter has a state, and a chain, in each.
+    fn stack(
+        &mut self,
+        objects: &mut Objects,
+        own: ThreadState,
+        is_in_evaluator: bool,
+    ) -> Option<RuntimeStack> {
+        let mut chains = Vec::new();
+        for interpreter in threads::interpreters(objects, self.runtime) {
+            let states = match interpreter == own.interpreter {
+                true => vec![own],
+                false => threads::states(objects, interpreter, MOST_IN_OTHER_INTERPRETER),
+            };
+            for state in states.iter().filter(|it| it.pthread == own.pthread) {
+                let mut frames = Vec::with_capacity(64);
+                let start = (state.address, is_in_evaluator);
+                let end = frames::walk(objects, &mut self.codes, start, &mut frames);
+                let end = end.unwrap_or(StackEnd::RuntimeTorn);
+                chains.push(RuntimeStack { frames, end });
+            }
+        }
+        chains.sort_by_key(|chain| match chain.frames.last()?.entry? {
+            Entry::OnStack(address) => Some(address),
+            Entry::Evaluation => None,
+        });
+        chains.into_iter().reduce(RuntimeStack::called_by)
     }
 
     fn search(&mut self, objects: &mut Objects, most: usize) {
@@ -136,7 +165,7 @@ impl Known {
         } = self.state(objects, tid)?;
         let known = self.active_threads.get(&interpreter).copied();
         let find = || objects.global(interpreter, "threading", "_active");
-        let active = known.or_else(|| self.budget.spend(find)?)?;
+        let active = known.or_else(|| self.budgets[0].spend(find)?)?;
         self.active_threads.insert(interpreter, active);
         let thread = objects.numbered_item(active, pthread)?;
         // `threading` makes up one of these for a thread that native code has started.
@@ -148,28 +177,19 @@ impl Known {
 
 impl Instance for Python {
     fn stack(&mut self, tid: Pid, memory: &dyn ProcessMemory, native: &StackCopy) -> RuntimeStack {
-        let mut frames = Vec::with_capacity(64);
         let is_in_evaluator = self.evaluator.contains(&native.registers.pc);
-        let end = self.with_objects(memory, &native.pieces, |known, objects| {
+        let stack = self.with_objects(memory, &native.pieces, |known, objects| {
             let thread = known.threads.entry(tid).or_default();
             let is_known = thread.state.is_some();
             objects.memory.prefetch(&thread.blocks);
             let state = known.state(objects, tid)?;
-            let end = frames::walk(
-                objects,
-                &mut known.codes,
-                (state.address, is_in_evaluator),
-                &mut frames,
-            );
+            let stack = known.stack(objects, state, is_in_evaluator);
             // A search reads much that a walk never will.
             let thread = known.threads.get_mut(&tid).filter(|_| is_known);
             (thread.into_iter()).for_each(|thread| objects.memory.used(&mut thread.blocks));
-            Some(end.unwrap_or(StackEnd::RuntimeTorn))
+            stack
         });
-        RuntimeStack {
-            frames,
-            end: end.unwrap_or(StackEnd::Root),
-        }
+        stack.unwrap_or(RuntimeStack::EMPTY)
     }
 
     fn thread_name(&mut self, tid: Pid, memory: &dyn ProcessMemory) -> Option<String> {

@@ -15,8 +15,6 @@ pub fn offsets(_: &dyn Fn(usize) -> u64) -> Offsets {
         thread_next: 8,
         thread_id: 176,
         thread_frame: 24,
-        thread_cframe: 48,
-        cframe_previous: 8,
         frame_previous: 24,
         frame_code: 32,
         frame_instruction: 96,
