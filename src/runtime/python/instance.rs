@@ -38,6 +38,7 @@ struct Known {
     runtime: u64,
     threads: FxHashMap<Pid, Thread>,
     gils: Vec<u64>,
+    is_musl: bool,
     /// By interpreter: `threading._active`, which is never replaced.
     active_threads: FxHashMap<u64, u64>,
     codes: CodeCache,
@@ -60,6 +61,7 @@ impl Python {
             runtime,
             threads: FxHashMap::default(),
             gils: Vec::new(),
+            is_musl: false,
             active_threads: FxHashMap::default(),
             codes: CodeCache::default(),
             budgets: [
@@ -147,6 +149,7 @@ impl Known {
                 if frames::innermost(objects, state.address).is_some_and(|frame| frame != 0)
                     && let Some(tid) = threads::tid(objects, state.pthread)
                 {
+                    self.is_musl = threads::is_musl(objects, state.pthread);
                     self.threads
                         .entry(tid)
                         .or_default()
@@ -200,10 +203,10 @@ impl Instance for Python {
 
     fn lock(&mut self, _: Pid, word: u64, memory: &dyn ProcessMemory) -> Option<RuntimeLock> {
         self.with_objects(memory, &[], |known, objects| {
-            let gil = known
-                .gils
-                .iter()
-                .find(|&&gil| threads::is_wait_for(objects, gil, word))?;
+            let gil = known.gils.iter().find(|&&gil| {
+                threads::is_wait_for(objects, gil, word)
+                    || known.is_musl && threads::is_musl_wait_for(objects, gil, word)
+            })?;
             Some(RuntimeLock {
                 kind: LockKind::Gil,
                 address: *gil,

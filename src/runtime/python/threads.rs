@@ -47,11 +47,20 @@ pub fn states(objects: &mut Objects, interpreter: u64, most: usize) -> Vec<Threa
 /// Python's own copy of a thread's id is missing before 3.11, and can be stale after a fork. The C
 /// library's is always there.
 pub fn tid(objects: &mut Objects, pthread: u64) -> Option<Pid> {
-    let [first, third] = [0, 16].map(|at| objects.memory.word(pthread, at) == Some(pthread));
     let (in_glibc, in_musl) = arch::PTHREAD_TID;
-    objects
-        .memory
-        .int(pthread, if first && !third { in_musl } else { in_glibc })
+    let offset = if is_musl(objects, pthread) {
+        in_musl
+    } else {
+        in_glibc
+    };
+    objects.memory.int(pthread, offset)
+}
+
+/// musl's structure begins with a pointer to itself, and then has a ring of all threads. glibc's
+/// has such pointers in its first and third words on x86-64, and none on arm64.
+pub fn is_musl(objects: &mut Objects, pthread: u64) -> bool {
+    let is_self = [0, 8, 16, 24].map(|at| objects.memory.word(pthread, at) == Some(pthread));
+    is_self[0] && is_self != [true, false, true, false]
 }
 
 pub fn gil(objects: &mut Objects, runtime: u64, interpreter: u64) -> Option<u64> {
@@ -70,6 +79,16 @@ fn gil_fields(objects: &Objects, gil: u64) -> u64 {
 
 pub fn is_wait_for(objects: &Objects, gil: u64, futex: u64) -> bool {
     GIL_WAITS.contains(&futex.wrapping_sub(gil_fields(objects, gil)))
+}
+
+/// With musl, each waiter on a condition variable has a word of its own, in a list.
+pub fn is_musl_wait_for(objects: &mut Objects, gil: u64, futex: u64) -> bool {
+    const MOST_WAITERS: usize = 64;
+    const NEXT: u64 = 8;
+    const WORD: u64 = 20;
+    let condition = gil_fields(objects, gil).wrapping_add(GIL_WAITS.start);
+    let waiters = std::iter::successors(Some(condition), |&it| objects.memory.pointer(it, NEXT));
+    (waiters.skip(1).take(MOST_WAITERS)).any(|waiter| waiter.wrapping_add(WORD) == futex)
 }
 
 /// After the interval between switches come the last holder, and whether it is held.
