@@ -80,8 +80,12 @@ FIELDS = [
     ),
     Field(
         "frame_top",
-        {9: "PyFrameObject.f_stacktop", 10: "PyFrameObject.f_stackdepth", 11: f"{FRAME}.stacktop"}
-        | {14: f"{FRAME}.stackpointer"},
+        {
+            9: "PyFrameObject.f_stacktop",
+            10: "PyFrameObject.f_stackdepth",
+            11: f"{FRAME}.stacktop",
+            14: f"{FRAME}.stackpointer",
+        },
         "interpreter_frame.instr_ptr",
     ),
     Field("frame_state", {10: "PyFrameObject.f_state", 11: None}),
