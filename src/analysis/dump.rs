@@ -5,8 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Serialize, Serializer};
 
 use crate::model::Pid;
-use crate::model::record::{StackEnd, State};
+use crate::model::record::{self, StackEnd, State};
 use crate::model::recording::{Recording, Span};
+use crate::model::runtime::Language;
 use crate::runtime::{FrameFilter, Frames, Part, Shown};
 use crate::waits::{DeadlockLink, Moment, Party, WaitGraph};
 
@@ -30,14 +31,29 @@ pub struct Process {
     pub tasks: Vec<Task>,
 }
 
-/// A coroutine that is on no thread.
+/// A coroutine that is on no thread, or goroutines that are alike.
 #[derive(Serialize)]
 pub struct Task {
+    pub kind: TaskKind,
+    /// That of the first.
     pub name: String,
-    /// Another task's name, or a type's. `None` if it is ready to go on.
+    pub count: u32,
+    /// Another task's name, a type's, or a goroutine's state. `None` if it is ready to go on.
     pub awaits: Option<String>,
+    /// The longest wait among them has lasted at least this long.
+    pub waited_seconds: Option<u64>,
+    pub created_by: Option<Function>,
     /// Innermost first.
     pub frames: Vec<Function>,
+    #[serde(serialize_with = "by_end_name")]
+    pub end: StackEnd,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum TaskKind {
+    Task,
+    Goroutine,
 }
 
 #[derive(Serialize)]
@@ -106,20 +122,12 @@ impl Dump {
                 .threads
                 .push(Thread::new(&graph, &filter, span));
         }
-        for task in recording.tasks.iter().filter(|_| shown != Frames::Native) {
-            let owner = processes.get_mut(&task.process).into_iter();
-            owner.for_each(|process| {
-                process.tasks.push(Task {
-                    name: task.name.clone(),
-                    awaits: Some(task.awaits.clone()).filter(|it| !it.is_empty()),
-                    frames: (filter
-                        .shown(task.node, StackEnd::Root)
-                        .0
-                        .into_iter()
-                        .flat_map(|it| frames(recording, it)))
-                    .collect(),
-                })
-            });
+        for task in &recording.tasks {
+            if let Some(process) = processes.get_mut(&task.process) {
+                let task = Task::new(recording, task);
+                let is_shown = task.kind == TaskKind::Goroutine || shown != Frames::Native;
+                process.tasks.extend(is_shown.then_some(task));
+            }
         }
         let mut processes: Vec<_> = processes.into_values().collect();
         for process in &mut processes {
@@ -141,6 +149,31 @@ impl Dump {
             deadlocks: graph.deadlocks(&spans, &mut Moment::at(last_tick)),
             processes,
             warnings,
+        }
+    }
+}
+
+impl Task {
+    fn new(recording: &Recording, task: &record::Task) -> Self {
+        let functions = |node| {
+            let shown = recording.frames(node).map(|node| Shown {
+                node,
+                part: Part::All,
+            });
+            shown.flat_map(|it| frames(recording, it))
+        };
+        Self {
+            kind: match task.language() {
+                Language::Go => TaskKind::Goroutine,
+                _ => TaskKind::Task,
+            },
+            name: task.name.clone(),
+            count: task.count,
+            awaits: Some(task.awaits.clone()).filter(|it| !it.is_empty()),
+            waited_seconds: Some(task.waited_ns / 1_000_000_000).filter(|&it| it > 0),
+            created_by: functions(task.creator).next(),
+            frames: functions(task.node).collect(),
+            end: task.end(),
         }
     }
 }

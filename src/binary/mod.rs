@@ -15,7 +15,7 @@ mod tests;
 pub use call_frames::{CallFrames, Description};
 pub use code::function_length;
 pub use elf::Binary;
-pub use go::GoTable;
+pub use go::{GoFrame, GoTable};
 pub use root::Root;
 pub use source::Source;
 pub use symbols::{RawSymbols, relocations};

@@ -186,7 +186,8 @@ impl Assembler {
             Record::Task(mut task) => {
                 clean([&mut task.name, &mut task.awaits]);
                 task.process = self.processes.get(task.process)?;
-                task.node = self.nodes.get(task.node)?;
+                task.node = self.nodes.get(task.node).unwrap_or(0);
+                task.creator = self.nodes.get(task.creator).unwrap_or(0);
                 recording.tasks.push(task);
             }
             Record::Stopped(_) => self.is_stopped = true,

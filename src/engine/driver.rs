@@ -77,7 +77,7 @@ pub fn run(
         .and_then(|()| driver.sample());
     let end = driver.end_tick();
     if driver.job.settings.once {
-        driver.job.report_tasks();
+        driver.job.ask_for_tasks();
     }
     driver.backend.finish(&mut driver.job);
     peer_search::send_wakes(&mut driver.job, Tick::MAX);

@@ -63,7 +63,7 @@ impl Look<'_> {
             return None;
         };
         self.job.account(tid)?.set_resting(false);
-        self.job.look_for_runtime(pid);
+        self.job.look_for_runtime(self.task);
         self.job.read_runtime_name(self.task);
         self.job.rename(tid, &stat.name);
         self.job.peers.end_wait(tid);
@@ -187,12 +187,9 @@ impl Look<'_> {
         self.job.thread(tid)?.last_call.restore_number(&mut entry);
         self.job.find_code(task, entry.pc);
         self.backend.note_asleep(self.job, tid, &entry, state);
-        let (mut copy, wants_stop) = self.copy_blocked(&entry)?;
-        let must_hurry = self.job.copy_runtime_frames(task, &mut copy) || copy.is_unchecked;
-        let futex = entry.call.filter(|call| call.0 == libc::SYS_futex);
-        let in_runtime = self
-            .job
-            .note_runtime_wait(task, futex.map(|call| call.1[0]));
+        let (copy, wants_stop) = self.copy_blocked(&entry)?;
+        let must_hurry = self.job.may_lack_runtime(task.pid, &copy) || copy.is_unchecked;
+        let in_runtime = self.job.note_runtime_wait(task, entry.call);
         let process = self.job.process(task.pid)?;
         let remote = process.mappings.remote(task);
         let named = process.locks.note_wait(task, remote, &entry);

@@ -15,6 +15,7 @@ use crate::model::observation::{Memory, Observation, Origin, Prewalk, Prewalker,
 use crate::model::record::{Engine, StackEnd, State};
 use crate::model::registers::Registers;
 use crate::model::resource::{OpenFile, Resource};
+use crate::model::runtime::{NativeCode, Segment};
 use crate::sys::proc::{Task, TaskFiles};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -72,8 +73,16 @@ impl Backend for Notes {
 /// Every walk ends in this way.
 struct Ending(StackEnd);
 
+impl NativeCode for Ending {}
+
 impl Prewalker for Ending {
-    fn walk(&mut self, _: (Pid, u64), _: &Registers, _: &mut dyn Memory) -> Option<Prewalk> {
+    fn walk(
+        &mut self,
+        _: (Pid, u64),
+        _: &Registers,
+        _: &[Segment],
+        _: &mut dyn Memory,
+    ) -> Option<Prewalk> {
         Some(Prewalk {
             end: self.0,
             top: None,

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::record::{Costs, CounterKind, Mark, StackEnd, State};
 use super::registers::Registers;
 use super::resource::Resource;
-use super::runtime::{RuntimeStack, SuspendedTask};
+use super::runtime::{NativeCode, RuntimeStack, Segment};
 use super::waits::{Awaited, AwaitedFile, CpuLimit, OtherEnd};
 use super::{Pid, Tick};
 
@@ -67,7 +67,11 @@ pub enum Observation {
     /// Nobody waits on the file any more.
     Unawaited(AwaitedFile),
     Woken(Woken),
-    Tasks(Pid, Vec<SuspendedTask>),
+    /// A dump has seen all of a process's threads, and wants its tasks too.
+    TasksWanted {
+        pid: Pid,
+        tid: Pid,
+    },
     Queued {
         tid: Pid,
         tick: Tick,
@@ -186,6 +190,10 @@ impl StackCopy {
         }
     }
 
+    pub fn segments(&self) -> &[Segment] {
+        self.runtime.as_ref().map_or(&[], |it| &it.segments)
+    }
+
     /// Of the pieces.
     pub fn size(&self) -> usize {
         self.pieces.iter().map(|(_, bytes)| bytes.len()).sum()
@@ -213,13 +221,17 @@ pub struct Retake {
 }
 
 /// Lets an engine find out what a stack needs without knowing how to unwind.
-pub trait Prewalker: Send {
+pub trait Prewalker: NativeCode + Send {
+    /// Chooses the process that it answers for as [`NativeCode`].
+    fn choose(&mut self, _pid: Pid) {}
+
     /// Walks with the tables that are already loaded, so that `memory` sees every word needed.
     /// `None` if a table or this version of the process's mappings wasn't ready.
     fn walk(
         &mut self,
         maps: (Pid, u64),
         registers: &Registers,
+        segments: &[Segment],
         memory: &mut dyn Memory,
     ) -> Option<Prewalk>;
 }

@@ -252,7 +252,7 @@ pub struct Activity {
     /// The system call that it waits in; empty outside one.
     #[prost(string, tag = "3")]
     pub call: String,
-    /// What it waits on, such as `pipe:[4711]` or `child 1234`; empty if unknown.
+    /// What it waits on, such as `pipe:[4711]` or `child 1234`, or the class of a Java lock; empty if unknown.
     #[prost(string, tag = "4")]
     pub target: String,
     #[prost(message, optional, tag = "5")]
@@ -319,6 +319,13 @@ pub enum LockKind {
     Futex = 0,
     /// Python's global interpreter lock.
     Gil = 1,
+    /// That of a Java object.
+    Monitor = 2,
+    /// A lock of `java.util.concurrent`.
+    Synchronizer = 3,
+    /// With this and the next, the JVM has stopped all its threads. They have no owner.
+    Safepoint = 4,
+    Collection = 5,
 }
 
 impl LockKind {
@@ -326,7 +333,16 @@ impl LockKind {
         match self {
             Self::Futex => None,
             Self::Gil => Some("GIL"),
+            Self::Monitor => Some("monitor"),
+            Self::Synchronizer => Some("lock"),
+            Self::Safepoint => Some("safepoint"),
+            Self::Collection => Some("garbage collection"),
         }
+    }
+
+    /// Whether its waiters only try again when they time out.
+    pub fn is_endless(self) -> bool {
+        matches!(self, Self::Gil | Self::Monitor)
     }
 }
 
@@ -342,6 +358,19 @@ pub struct Task {
     pub awaits: String,
     #[prost(uint32, tag = "4")]
     pub node: u32,
+    #[prost(enumeration = "StackEnd", tag = "5")]
+    pub end: i32,
+    /// It stands for so many that are alike, and has the name of the first.
+    #[prost(uint32, tag = "6")]
+    pub count: u32,
+    /// The longest wait among them has lasted at least this long.
+    #[prost(uint64, tag = "7")]
+    pub waited_ns: u64,
+    /// The node of the statement that started them.
+    #[prost(uint32, tag = "8")]
+    pub creator: u32,
+    #[prost(enumeration = "Language", tag = "9")]
+    pub language: i32,
 }
 
 /// From `tick` until its next sample, a pause or its end, the thread has this stack.
@@ -570,6 +599,9 @@ pub struct Name {
     /// If the call at this address led to such code: the function that it names. Empty if unknown.
     #[prost(string, tag = "6")]
     pub callee: String,
+    /// A runtime has generated the code for its own purposes.
+    #[prost(bool, tag = "7")]
+    pub is_stub: bool,
 }
 
 /// A function, and the place in it that was executing.
@@ -584,6 +616,31 @@ pub struct Symbol {
     /// 0 if unknown.
     #[prost(uint32, tag = "3")]
     pub line: u32,
+}
+
+impl Symbol {
+    /// Such as `Cart.total (shop.py)`.
+    pub fn in_script(function: &str, file: String, line: u32) -> Self {
+        let short = file
+            .rsplit('/')
+            .next()
+            .filter(|_| !file.starts_with("node:"));
+        let name = format!("{function} ({})", short.unwrap_or(&file));
+        Self { name, file, line }
+    }
+
+    /// Such as `Cart.total (shop.py:31)`.
+    pub fn with_line(&self) -> String {
+        let (name, line) = (&self.name, self.line);
+        let short = self.file.rsplit('/').next().unwrap_or_default();
+        match name
+            .strip_suffix(')')
+            .filter(|it| it.ends_with(short) && it.contains(" ("))
+        {
+            Some(start) if !short.is_empty() => format!("{start}:{line})"),
+            _ => format!("{name} ({short}:{line})"),
+        }
+    }
 }
 
 impl Lock {

@@ -16,6 +16,8 @@ pub enum Resource {
     Futex {
         address: u64,
         kind: LockKind,
+        /// What a runtime calls it, or empty.
+        name: String,
         /// The thread that holds the word, if that is a runtime's or looks like a pthread mutex.
         owner: Option<Pid>,
         /// The thread whose end is waited for.
@@ -35,7 +37,7 @@ pub enum OpenFile {
 }
 
 impl Resource {
-    /// In words, without a futex.
+    /// In words, without a futex's address.
     pub fn describe(&self) -> String {
         let describe = |file: &OpenFile| match file {
             OpenFile::Pipe(inode) => format!("pipe:[{inode}]"),
@@ -45,7 +47,8 @@ impl Resource {
             OpenFile::Unknown(fd) => format!("fd {fd}"),
         };
         match self {
-            Self::Unknown | Self::Futex { .. } => String::new(),
+            Self::Unknown => String::new(),
+            Self::Futex { name, .. } => name.clone(),
             Self::Files(files) => Vec::from_iter(files.iter().map(describe)).join(", "),
             Self::ManyFiles(count) => format!("{count} descriptors"),
             Self::Child(Some(pid)) => format!("child {pid}"),

@@ -163,11 +163,7 @@ impl<'a> Resolver<'a> {
                     ..stacks.named(or_unnamed(&symbol.name), kind)
                 };
                 if self.lines && symbol.line != 0 {
-                    let file = symbol.file.rsplit('/').next().unwrap_or_default();
-                    // A script's function has its file in its name already.
-                    let name = symbol.name.strip_suffix(&format!(" ({file})"));
-                    let name = name.unwrap_or(&symbol.name);
-                    frame.label = stacks.intern(&format!("{name} ({file}:{})", symbol.line));
+                    frame.label = stacks.intern(&symbol.with_line());
                 }
                 stacks.add_frame(frame)
             });

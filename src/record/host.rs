@@ -9,6 +9,7 @@ use super::files;
 use crate::binary::{Binary, Root, Source};
 use crate::model::Pid;
 use crate::model::observation::Region;
+use crate::runtime::ProcessMemory;
 use crate::sys::budget::Budget;
 use crate::sys::clock::MILLISECOND;
 use crate::sys::files::Allowance;
@@ -24,6 +25,7 @@ pub type Stamp = (u64, i64, i64);
 pub trait Host {
     /// Up to `length` bytes of a live process.
     fn code(&mut self, tid: Pid, address: u64, length: usize) -> Vec<u8>;
+    fn memory(&mut self, tid: Pid) -> Option<Box<dyn ProcessMemory>>;
     /// Its executable mappings now. If they have been asked for too often, only the wanted one.
     fn mappings(&mut self, task: Task, wanted: u64) -> Option<Vec<Region>>;
     /// The file behind a mapping, unless its stamp is known.
@@ -84,6 +86,10 @@ impl ProcHost {
 impl Host for ProcHost {
     fn code(&mut self, tid: Pid, address: u64, length: usize) -> Vec<u8> {
         Remote::of(tid).bytes(address, length)
+    }
+
+    fn memory(&mut self, tid: Pid) -> Option<Box<dyn ProcessMemory>> {
+        Some(Box::new(Remote::of(tid)))
     }
 
     fn mappings(&mut self, task: Task, wanted: u64) -> Option<Vec<Region>> {

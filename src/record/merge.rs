@@ -92,7 +92,7 @@ mod tests {
         };
         let stack = RuntimeStack {
             frames: runtime.bytes().map(frame).collect(),
-            end: StackEnd::Root,
+            ..RuntimeStack::EMPTY
         };
         places(&walk, &(b'E'.into()..b'F'.into()), &stack)
     }

@@ -94,7 +94,9 @@ impl HeldModule {
         let names = names.and_then(|it| binary.data(it)).unwrap_or_default();
         entry.has_leak_sanitizer = memmem::find(&names, b"\0__lsan_do_leak_check\0").is_some();
         entry.runtime = runtime::recognise(&binary, &names);
-        if let Some(Ok(layout)) = &entry.runtime {
+        if let Some(Ok(layout)) = &entry.runtime
+            && layout.instance(0).is_some()
+        {
             entry.record.set_language(layout.language());
         }
         entry.source = Some(Source::Elf { binary, root });
@@ -126,6 +128,11 @@ impl HeldModule {
 impl Modules {
     pub fn get(&mut self, id: u32) -> Option<&mut HeldModule> {
         self.entries.get_mut(&id)
+    }
+
+    /// Keeps a module for naming.
+    pub fn note_sample(&mut self, id: u32) {
+        self.get(id).into_iter().for_each(|it| it.is_sampled = true);
     }
 
     pub fn all(&mut self) -> impl Iterator<Item = &mut HeldModule> {

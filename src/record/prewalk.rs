@@ -10,6 +10,7 @@ use crate::model::Pid;
 use crate::model::observation::{Memory, Prewalk, Prewalker};
 use crate::model::record::StackEnd;
 use crate::model::registers::Registers;
+use crate::model::runtime::{CodeKind, NativeCode, Position, Segment};
 use crate::runtime::Runtimes;
 use crate::unwind::{AddressSpace, Walker};
 
@@ -37,25 +38,52 @@ impl Spaces {
 pub struct TablePrewalker {
     spaces: Spaces,
     walker: Walker,
+    /// The latest space of the chosen process. Its files are right even if it lacks new mappings.
+    chosen: Option<Arc<AddressSpace>>,
 }
 
 impl TablePrewalker {
     pub fn new(spaces: Spaces, walker: Walker) -> Self {
         let walker = walker.hurried();
-        Self { spaces, walker }
+        Self {
+            spaces,
+            walker,
+            chosen: None,
+        }
+    }
+}
+
+impl NativeCode for TablePrewalker {
+    fn find_generated(
+        &mut self,
+        from: Position,
+        memory: &mut dyn Memory,
+    ) -> Result<Position, StackEnd> {
+        let space = self.chosen.as_ref().ok_or(StackEnd::NotSampled)?;
+        self.walker.find_generated(space, from, memory)
+    }
+
+    fn kind_at(&self, address: u64) -> CodeKind {
+        (self.chosen.as_ref()).map_or(CodeKind::Unmapped, |it| it.kind_at(address))
     }
 }
 
 impl Prewalker for TablePrewalker {
+    fn choose(&mut self, pid: Pid) {
+        let spaces = self.spaces.code.lock().ok();
+        self.chosen = spaces.and_then(|it| Some(it.get(&pid)?.1.clone()));
+    }
+
     fn walk(
         &mut self,
         (pid, version): (Pid, u64),
         registers: &Registers,
+        segments: &[Segment],
         memory: &mut dyn Memory,
     ) -> Option<Prewalk> {
         let latest = self.spaces.code.try_lock().ok()?.get(&pid).cloned();
         let (_, space) = latest.filter(|latest| latest.0 == version)?;
-        let walk = self.walker.walk(&space, registers, memory);
+        let walk = self.walker.walk(&space, registers, segments, memory);
         (walk.end != StackEnd::NotSampled).then(|| Prewalk {
             end: walk.end,
             top: walk.top,

@@ -191,7 +191,7 @@ impl<S: Sink> Recorder<S> {
             Observation::OtherEnd(end, users) => self.write_other_end(end, users),
             Observation::Unawaited(file) => self.relations.forget(&file),
             Observation::Woken(woken) => self.write_wake(woken),
-            Observation::Tasks(pid, tasks) => self.write_tasks(pid, tasks)?,
+            Observation::TasksWanted { pid, tid } => self.write_tasks(pid, tid)?,
             Observation::Queued { tid, tick, periods } => {
                 self.journal.write(Record::Queued(Queued {
                     thread: self.thread_id(Some(tid)),

@@ -8,7 +8,7 @@ use super::merge;
 use super::recorder::{Recorder, Unwound};
 use crate::model::Pid;
 use crate::model::record::{Name, Record, Sink, StackEnd, Symbol, Task};
-use crate::model::runtime::{RuntimeFrame, RuntimeStack, SuspendedTask};
+use crate::model::runtime::{RuntimeFrame, RuntimeStack};
 use crate::runtime::Loaded;
 use crate::unwind::Walk;
 
@@ -38,6 +38,7 @@ impl RuntimeNames {
                     module,
                     address: self.last_address,
                     symbols: vec![symbol.clone()],
+                    is_stub: frame.code.is_stub(),
                     ..Name::default()
                 })
             });
@@ -95,25 +96,46 @@ impl<S: Sink> Recorder<S> {
     }
 
     fn runtime_names(&mut self, runtime: &Loaded, frames: &[RuntimeFrame]) -> Vec<Arc<Name>> {
+        if frames.is_empty() {
+            return Vec::new();
+        }
         let module = self.modules.runtime(runtime.layout.language());
         self.define_module(module);
         frames.iter().map(|it| self.names.of(module, it)).collect()
     }
 
-    pub(super) fn write_tasks(&mut self, pid: Pid, tasks: Vec<SuspendedTask>) -> Option<()> {
+    pub(super) fn write_tasks(&mut self, pid: Pid, tid: Pid) -> Option<()> {
         let live = self.processes.get(&pid)?;
-        let (process, runtime) = (live.record.id, live.space.runtime.clone()?);
-        for task in tasks {
-            let names = self.runtime_names(&runtime, &task.frames);
-            names.iter().for_each(|name| self.journal.name(name));
-            let frames = Vec::from_iter(names.iter().map(|it| (it.module, it.address)));
-            let node = self.journal.stack(&frames, |_| ());
-            self.journal.write(Record::Task(Task {
-                process,
-                name: task.name,
-                awaits: task.awaits,
-                node,
-            }));
+        let (process, name, space) = (live.record.id, live.record.name.clone(), live.space.clone());
+        for runtime in &space.runtimes {
+            let tasks = runtime
+                .layout
+                .tasks(runtime.bias, self.host.memory(tid)?.as_ref());
+            let warn = |reason| {
+                self.journal
+                    .write(Record::Warning(format!("{name} ({pid}) {reason}")))
+            };
+            for task in tasks.map_err(warn).unwrap_or_default() {
+                let names = self.runtime_names(runtime, &task.frames);
+                names.iter().for_each(|name| self.journal.name(name));
+                let named = names.iter().map(|it| (it.module, it.address));
+                let frames =
+                    Vec::from_iter(named.chain(task.addresses.iter().map(|&it| space.locate(it))));
+                let creator = Vec::from_iter(task.creator.map(|it| space.locate(it)));
+                let [node, creator] = [frames, creator]
+                    .map(|it| self.journal.stack(&it, |id| self.modules.note_sample(id)));
+                self.journal.write(Record::Task(Task {
+                    process,
+                    name: task.name,
+                    awaits: task.awaits,
+                    node,
+                    end: task.end.into(),
+                    count: task.count,
+                    waited_ns: task.waited_ns,
+                    creator,
+                    language: runtime.layout.language().into(),
+                }));
+            }
         }
         Some(())
     }

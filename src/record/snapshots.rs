@@ -134,7 +134,8 @@ impl<S: Sink> Recorder<S> {
 
     fn walk(&mut self, space: &Space, task: Task, copy: &StackCopy) -> Walk {
         let memory = &mut Copied(copy, task.tid, self.host.as_mut());
-        self.walker.walk(&space.code, &copy.registers, memory)
+        self.walker
+            .walk(&space.code, &copy.registers, copy.segments(), memory)
     }
 
     fn activity(&mut self, pid: Pid, wait: Wait) -> Activity {
@@ -144,6 +145,7 @@ impl<S: Sink> Recorder<S> {
             kind,
             owner,
             joined,
+            ..
         } = wait.resource
         {
             let process = self.processes.get(&pid);
@@ -176,7 +178,7 @@ impl<S: Sink> Recorder<S> {
         let Some(activity) = &thread.activity else {
             return;
         };
-        let mut hold = |id| (self.modules.get(id).into_iter()).for_each(|e| e.is_sampled = true);
+        let mut hold = |id| self.modules.note_sample(id);
         activity.lock.iter().for_each(|lock| hold(lock.module));
         (thread.stack.names.iter()).for_each(|name| self.journal.name(name));
         let sample = Sample {

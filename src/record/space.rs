@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::modules::Modules;
 use crate::model::observation::Region;
 use crate::model::record::{Mapping, ModuleKind};
+use crate::model::runtime::Language;
 use crate::runtime::Loaded;
 use crate::unwind::{AddressSpace, CodeRange};
 
@@ -13,8 +14,9 @@ pub struct Space {
     pub code: Arc<AddressSpace>,
     pub mappings: Vec<Mapping>,
     regions: Vec<Region>,
-    /// The first that can be read.
+    /// The first whose frames can be read.
     pub runtime: Option<Loaded>,
+    pub runtimes: Vec<Loaded>,
 }
 
 impl Space {
@@ -24,6 +26,7 @@ impl Space {
             mappings: Vec::new(),
             regions: Vec::new(),
             runtime: None,
+            runtimes: Vec::new(),
         }
     }
 
@@ -43,19 +46,21 @@ impl Space {
                 _ => resolve(region, modules),
             });
         let (ranges, mappings): (_, Vec<_>) = parts.unzip();
-        let runtime = mappings.iter().find_map(|mapping| {
-            let layout = modules
-                .get(mapping.module)?
-                .runtime
-                .as_ref()?
-                .as_ref()
-                .ok()?
-                .clone();
-            Some(Loaded {
-                layout,
-                bias: mapping.bias,
-            })
+        let runtimes = mappings.iter().filter_map(|mapping| {
+            let module = modules.get(mapping.module)?;
+            let layout = module.runtime.as_ref()?.as_ref().ok()?.clone();
+            Some((
+                Loaded {
+                    layout,
+                    bias: mapping.bias,
+                },
+                module.record.language() != Language::Native,
+            ))
         });
+        let mut runtimes = Vec::from_iter(runtimes);
+        // A file may have several mappings.
+        runtimes.dedup_by_key(|it| it.0.layout.language());
+        let runtime = runtimes.iter().find(|it| it.1).map(|it| it.0.clone());
         let mut code = AddressSpace::new(ranges);
         code.has_runtime = runtime.is_some();
         Self {
@@ -63,6 +68,7 @@ impl Space {
             mappings,
             regions,
             runtime,
+            runtimes: runtimes.into_iter().map(|it| it.0).collect(),
         }
     }
 
@@ -108,6 +114,9 @@ pub fn place(
     let is_generated = entry
         .as_ref()
         .is_none_or(|e| e.record.kind() == ModuleKind::Jit);
+    let is_runtime = entry
+        .as_ref()
+        .is_some_and(|it| it.record.language() != Language::Native);
     let image = entry.and_then(|entry| entry.image());
     let by_headers =
         (image.as_ref()).and_then(|i| i.binary.bias(&region.range, region.file_offset));
@@ -124,5 +133,13 @@ pub fn place(
         bias,
     };
     let range = region.range.clone();
-    (CodeRange { range, bias, image }, mapping)
+    (
+        CodeRange {
+            range,
+            bias,
+            image,
+            is_runtime,
+        },
+        mapping,
+    )
 }

@@ -24,6 +24,9 @@ impl Host for Machine {
     fn code(&mut self, _: Pid, _: u64, _: usize) -> Vec<u8> {
         Vec::new()
     }
+    fn memory(&mut self, _: Pid) -> Option<Box<dyn crate::runtime::ProcessMemory>> {
+        None
+    }
     fn mappings(&mut self, _: Task, _: u64) -> Option<Vec<Region>> {
         Some(vec![region(0x1000, 1), region(0x3000, 3)])
     }

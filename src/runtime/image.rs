@@ -176,3 +176,7 @@ impl Drop for Live {
         let _ = self.child.wait();
     }
 }
+
+pub struct NoNativeCode;
+
+impl crate::model::runtime::NativeCode for NoNativeCode {}

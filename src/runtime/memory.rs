@@ -3,8 +3,13 @@
 //! A thread's frames are mostly where they were at its last sample. So the blocks that one walk has
 //! used are fetched for the next in a single call, and only what is new costs another.
 
+use std::cell::Cell;
+
 use rustc_hash::FxHashMap;
 
+use crate::model::observation::Memory;
+use crate::model::record::StackEnd;
+use crate::model::text::printable_bytes;
 use crate::sys::memory::Remote;
 
 pub const BLOCK: usize = 1024;
@@ -18,6 +23,17 @@ pub trait ProcessMemory {
     fn read(&self, address: u64, buffer: &mut [u8]) -> usize;
     /// Returns how many of the blocks that begin at `starts` were read.
     fn read_blocks(&self, starts: &[u64], buffer: &mut [u8]) -> usize;
+    /// So many bytes at each address. Those that can't be read whole are empty.
+    fn read_each(&self, ranges: &[(u64, usize)]) -> Vec<Vec<u8>> {
+        let read = |&(address, length): &(u64, usize)| {
+            let mut bytes = vec![0; length];
+            (self.read(address, &mut bytes) == length).then_some(bytes)
+        };
+        ranges
+            .iter()
+            .map(|it| read(it).unwrap_or_default())
+            .collect()
+    }
 }
 
 impl ProcessMemory for Remote<'_> {
@@ -28,34 +44,41 @@ impl ProcessMemory for Remote<'_> {
     fn read_blocks(&self, starts: &[u64], buffer: &mut [u8]) -> usize {
         Remote::read_blocks(*self, starts, BLOCK, buffer)
     }
+
+    fn read_each(&self, ranges: &[(u64, usize)]) -> Vec<Vec<u8>> {
+        Remote::read_each(*self, ranges)
+    }
 }
 
 /// Kept between readers, so that a stop allocates nothing.
 #[derive(Default)]
-pub struct Blocks {
+struct Blocks {
     /// By address: where each is in `bytes`, and whether it has been used.
     places: FxHashMap<u64, (usize, bool)>,
     bytes: Vec<u8>,
+    /// How many of those are taken.
+    count: usize,
     readers: u64,
+}
+
+thread_local! {
+    static SPARE: Cell<Blocks> = Cell::default();
 }
 
 /// Memory at one moment.
 pub struct Reader<'a> {
     memory: &'a dyn ProcessMemory,
     copied: &'a [(u64, Vec<u8>)],
-    blocks: &'a mut Blocks,
+    blocks: Blocks,
     /// The address and the place of the block that was last used.
     latest: Option<(u64, usize)>,
 }
 
 impl<'a> Reader<'a> {
-    pub fn new(
-        memory: &'a dyn ProcessMemory,
-        copied: &'a [(u64, Vec<u8>)],
-        blocks: &'a mut Blocks,
-    ) -> Self {
+    pub fn new(memory: &'a dyn ProcessMemory, copied: &'a [(u64, Vec<u8>)]) -> Self {
+        let mut blocks = SPARE.take();
         blocks.places.clear();
-        blocks.readers += 1;
+        (blocks.count, blocks.readers) = (0, blocks.readers + 1);
         Self {
             memory,
             copied,
@@ -64,19 +87,23 @@ impl<'a> Reader<'a> {
         }
     }
 
-    /// Differs from that of every earlier reader of these blocks.
+    /// Differs from that of every earlier reader, if they came one at a time.
     pub fn moment(&self) -> u64 {
         self.blocks.readers
     }
 
-    /// Must come first.
+    /// A block that has been read already keeps what it had.
     pub fn prefetch(&mut self, starts: &[u64]) {
         if !starts.is_empty() {
-            let count = self
-                .memory
-                .read_blocks(starts, self.blocks.room(0, starts.len()));
-            let places = (0..).step_by(BLOCK).map(|place| (place, false));
-            (self.blocks.places).extend(starts.iter().copied().take(count).zip(places));
+            let first = self.blocks.count;
+            let count = (self.memory).read_blocks(starts, self.blocks.room(first, starts.len()));
+            for (&start, index) in starts.iter().zip(first..first + count) {
+                self.blocks
+                    .places
+                    .entry(start)
+                    .or_insert((index * BLOCK, false));
+            }
+            self.blocks.count += count;
         }
     }
 
@@ -115,7 +142,7 @@ impl<'a> Reader<'a> {
         if let Some((_, place)) = self.latest.filter(|latest| latest.0 == start) {
             return self.blocks.bytes.get(place..place + BLOCK);
         }
-        let count = self.blocks.places.len();
+        let count = self.blocks.count;
         let place = match self.blocks.places.get_mut(&start) {
             Some((place, is_used)) => {
                 *is_used = true;
@@ -125,6 +152,7 @@ impl<'a> Reader<'a> {
             None => {
                 (self.memory.read(start, self.blocks.room(count, 1)) == BLOCK).then_some(())?;
                 self.blocks.places.insert(start, (count * BLOCK, true));
+                self.blocks.count += 1;
                 count * BLOCK
             }
         };
@@ -151,6 +179,27 @@ impl<'a> Reader<'a> {
         self.array(base, offset).map(i32::from_le_bytes)
     }
 
+    pub fn short(&mut self, base: u64, offset: u64) -> Option<u16> {
+        self.array(base, offset).map(u16::from_le_bytes)
+    }
+
+    /// The caller bounds the length.
+    pub fn bytes(&mut self, base: u64, offset: u64, length: usize) -> Option<Vec<u8>> {
+        if length > 2 * BLOCK {
+            return self.bytes_once(base, offset, length);
+        }
+        let mut bytes = vec![0; length];
+        self.fill(base.wrapping_add(offset), &mut bytes)
+            .map(|()| bytes)
+    }
+
+    /// Up to a null byte or `most` of them, safe to print.
+    pub fn c_string(&mut self, address: u64, most: usize) -> Option<String> {
+        self.byte(address, 0)?;
+        let bytes = (0..most as u64).map_while(|at| self.byte(address, at).filter(|&it| it != 0));
+        Some(printable_bytes(&Vec::from_iter(bytes)))
+    }
+
     pub fn byte(&mut self, base: u64, offset: u64) -> Option<u8> {
         self.array(base, offset).map(u8::from_le_bytes)
     }
@@ -160,6 +209,34 @@ impl<'a> Reader<'a> {
         let mut bytes = vec![0; length];
         (self.memory.read(base.wrapping_add(offset), &mut bytes) == length).then_some(bytes)
     }
+}
+
+impl Drop for Reader<'_> {
+    fn drop(&mut self) {
+        SPARE.set(std::mem::take(&mut self.blocks));
+    }
+}
+
+impl Memory for Reader<'_> {
+    fn word(&mut self, address: u64) -> Result<u64, StackEnd> {
+        Reader::word(self, address, 0).ok_or(StackEnd::UnreadableStack)
+    }
+
+    fn code(&mut self, address: u64, length: usize) -> Vec<u8> {
+        let mut bytes = vec![0; length];
+        let length = self.memory.read(address, &mut bytes);
+        bytes.truncate(length);
+        bytes
+    }
+}
+
+/// The blocks that hold these addresses, in order.
+pub fn blocks_of(addresses: &[u64]) -> Vec<u64> {
+    let mut starts = Vec::from_iter(addresses.iter().map(|it| it - it % BLOCK as u64));
+    starts.sort_unstable();
+    starts.dedup();
+    starts.truncate(MOST_PREFETCHED);
+    starts
 }
 
 impl Blocks {

@@ -1,36 +1,41 @@
-//! Reads the frames of interpreters from outside. Nothing is injected, and nothing is written.
+//! Reads the frames of interpreters and virtual machines from outside. Nothing is injected, and nothing is written.
 //!
 //! A runtime has three lives. Its loader recognises a file. That file's [`Layout`] is shared by every
 //! process that maps it. An [`Instance`] holds what is known of one process. A new runtime is one
 //! folder, and one line in `RUNTIMES`.
 
+mod go;
+mod hotspot;
 #[cfg(all(test, target_arch = "x86_64"))]
 mod image;
 mod memory;
 mod own_code;
 mod python;
+mod segments;
+mod v8;
 mod view;
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
+use object::LittleEndian as LE;
 use rustc_hash::FxHashMap;
 
 pub use self::memory::ProcessMemory;
-pub use self::own_code::{is_entry_point, is_own, own_function};
+pub use self::own_code::{is_entry_point, is_own, own_function, synchronous_call};
 pub use self::view::{FrameFilter, Frames, Part, Shown};
-use crate::binary::Binary;
+use crate::binary::{Binary, RawSymbols};
 use crate::model::Pid;
-use crate::model::observation::StackCopy;
 use crate::model::record::LockKind;
-use crate::model::runtime::{Language, RuntimeStack, SuspendedTask};
+use crate::model::registers::Registers;
+use crate::model::runtime::{Language, NativeCode, Position, RuntimeStack, SuspendedTask};
 
-const RUNTIMES: [Runtime; 1] = [python::RUNTIME];
+const RUNTIMES: [Runtime; 4] = [python::RUNTIME, hotspot::RUNTIME, v8::RUNTIME, go::RUNTIME];
 
 struct Runtime {
     language: Language,
     /// Is given the names that the file exports and imports. `None` if it is not this runtime.
-    load: fn(&Binary, &[u8]) -> Option<Recognised>,
+    load: fn(&Arc<Binary>, &[u8]) -> Option<Recognised>,
     /// Is given the name of one of the runtime's own native functions.
     role: fn(&str) -> NativeRole,
     /// Whether a source file is a library's.
@@ -47,6 +52,8 @@ enum NativeRole {
     Builtin,
     /// It collects garbage, which takes time that no line of the program explains.
     Collector,
+    /// It only shares the runtime's file.
+    Library,
 }
 
 /// The error says why the frames can't be read.
@@ -54,31 +61,90 @@ pub type Recognised = Result<Arc<dyn Layout>, String>;
 
 pub trait Layout: Send + Sync {
     fn language(&self) -> Language;
-    /// The function that evaluates frames, in a process that has the file at this bias.
-    fn evaluator(&self, bias: u64) -> Range<u64>;
-    fn instance(&self, bias: u64) -> Box<dyn Instance>;
+    /// For a process that has the file at this bias. `None` if its threads have only native frames.
+    fn instance(&self, bias: u64) -> Option<Box<dyn Instance>>;
+    /// The function that evaluates frames, if those are not in generated code.
+    fn evaluator(&self, _bias: u64) -> Range<u64> {
+        0..0
+    }
+    /// For a dump. The process is running. The error says why there are none.
+    fn tasks(&self, _bias: u64, _memory: &dyn ProcessMemory) -> Result<Vec<SuspendedTask>, String> {
+        Ok(Vec::new())
+    }
 }
 
 /// Threads go by their ids in the process's own pid namespace.
 pub trait Instance {
-    /// For a thread that stands still, and whose native stack has been copied.
-    fn stack(&mut self, tid: Pid, memory: &dyn ProcessMemory, native: &StackCopy) -> RuntimeStack;
-    /// The name that the program knows a thread by. The thread may be running.
-    fn thread_name(&mut self, tid: Pid, memory: &dyn ProcessMemory) -> Option<String>;
-    /// The runtime's own lock that a thread wants, if it waits on this futex word.
-    fn lock(&mut self, tid: Pid, word: u64, memory: &dyn ProcessMemory) -> Option<RuntimeLock>;
-    fn tasks(&mut self, memory: &dyn ProcessMemory) -> Vec<SuspendedTask>;
+    /// `None` if the recorder has yet to load a table that it takes.
+    fn stack(&mut self, thread: Standstill) -> Option<RuntimeStack>;
     fn forget(&mut self, tid: Pid);
+    /// Does slow work while no thread is held: before each look, and after each stop. The error,
+    /// which comes once, says why no frames will be read.
+    fn catch_up(&mut self, _memory: &dyn ProcessMemory) -> Result<(), String> {
+        Ok(())
+    }
+    /// The name that the program knows a thread by. The thread may be running.
+    fn thread_name(&mut self, _tid: Pid, _memory: &dyn ProcessMemory) -> Option<String> {
+        None
+    }
+    /// The runtime's own lock that a thread wants.
+    fn lock(
+        &mut self,
+        _tid: Pid,
+        _wait: FutexWait,
+        _memory: &dyn ProcessMemory,
+    ) -> Option<RuntimeLock> {
+        None
+    }
+}
+
+/// A thread that is stopped or blocked.
+pub struct Standstill<'a> {
+    pub tid: Pid,
+    pub registers: &'a Registers,
+    /// Pieces of its stack.
+    pub copied: &'a [(u64, Vec<u8>)],
+    pub memory: &'a dyn ProcessMemory,
+    pub native: &'a mut dyn NativeCode,
+}
+
+/// The first arguments of a call of `futex`.
+#[derive(Clone, Copy)]
+pub struct FutexWait {
+    pub word: u64,
+    pub operation: i32,
+    pub expected: u32,
 }
 
 pub struct RuntimeLock {
     pub kind: LockKind,
     /// The same for all its waiters.
     pub address: u64,
+    /// Empty if its kind says all.
+    pub name: String,
     pub holder: Option<Pid>,
 }
 
-pub fn recognise(binary: &Binary, dynamic_names: &[u8]) -> Option<Recognised> {
+impl Standstill<'_> {
+    fn position(&self) -> Position {
+        Position {
+            registers: *self.registers,
+            is_return: false,
+        }
+    }
+}
+
+/// Each name that a table defines, with its link-time addresses.
+fn defined_symbols(table: &RawSymbols) -> impl Iterator<Item = (&str, Range<u64>)> {
+    let defined = table.entries.iter().filter(|it| it.st_shndx.get(LE).0 != 0);
+    defined.filter_map(|entry| {
+        let start = entry.st_value.get(LE);
+        let range = start..start.saturating_add(entry.st_size.get(LE));
+        Some((str::from_utf8(table.name(entry)).ok()?, range))
+    })
+}
+
+pub fn recognise(binary: &Arc<Binary>, dynamic_names: &[u8]) -> Option<Recognised> {
     RUNTIMES
         .iter()
         .find_map(|it| (it.load)(binary, dynamic_names))

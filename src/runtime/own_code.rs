@@ -3,6 +3,7 @@
 use super::runtime_of;
 use crate::model::record::{Module, ModuleKind, Node};
 use crate::model::recording::Recording;
+use crate::model::runtime::Language;
 
 const LIBRARIES: [&str; 6] = [
     "[vdso]",
@@ -115,7 +116,7 @@ pub fn own_function(recording: &Recording, innermost: u32) -> Option<String> {
     };
     let name_of = |node: &Node| Some(recording.symbols(node).first()?.name.clone());
     let all = || recording.frames(innermost);
-    let in_runtime = || all().filter(|node| recording.module(node).kind() == ModuleKind::Runtime);
+    let in_runtime = || runtime_frames(recording, innermost);
     // A script's top level says less than the library's function that it calls.
     let callees = std::iter::once(None).chain(in_runtime().map(Some));
     let own_or_called = |(node, callee): (&Node, Option<&Node>)| {
@@ -127,4 +128,29 @@ pub fn own_function(recording: &Recording, innermost: u32) -> Option<String> {
         .or_else(|| name_of(in_runtime().next()?))
         .or_else(|| all().find_map(own_in))
         .or_else(|| name_of(all().next()?))
+}
+
+/// Innermost first, without stubs.
+fn runtime_frames(recording: &Recording, innermost: u32) -> impl Iterator<Item = &Node> {
+    recording.frames(innermost).filter(|node| {
+        recording.module(node).kind() == ModuleKind::Runtime
+            && recording.name(node).is_some_and(|it| !it.is_stub)
+    })
+}
+
+/// If a stack has JavaScript frames: the innermost function of the program's own, and the one that it calls.
+pub fn synchronous_call(recording: &Recording, innermost: u32) -> Option<(&str, Option<&str>)> {
+    let frames = runtime_frames(recording, innermost)
+        .filter(|it| recording.module(it).language() == Language::JavaScript);
+    let frames = Vec::from_iter(
+        frames.filter_map(|it| Some((recording.name(it)?.symbols.first()?, recording.module(it)))),
+    );
+    let own = frames
+        .iter()
+        .position(|(it, module)| is_own(&it.name, &it.file, Some(module)));
+    let own = own.unwrap_or(0);
+    Some((
+        &frames.get(own)?.0.name,
+        own.checked_sub(1).map(|it| &*frames[it].0.name),
+    ))
 }

@@ -21,6 +21,10 @@ pub enum Frames {
 enum Role {
     Kernel,
     Runtime,
+    /// A runtime's frame that is none of the program's functions.
+    Stub,
+    /// Code in no file.
+    Generated,
     Interpreter(NativeRole),
     /// Plumbing if it comes before the first of the runtime's frames.
     Startup,
@@ -62,16 +66,20 @@ impl<'a> FrameFilter<'a> {
             let function = recording.name(node).filter(|name| !name.nameless);
             match (module.kind(), runtime_of(module.language())) {
                 (ModuleKind::Kernel, _) => Role::Kernel,
+                (ModuleKind::Runtime, _) if function.is_some_and(|it| it.is_stub) => Role::Stub,
                 (ModuleKind::Runtime, _) => Role::Runtime,
                 (ModuleKind::Jit, _)
                     if function.is_some_and(|it| is_duplicate(&it.symbols[0].name)) =>
                 {
                     Role::Duplicate
                 }
+                (kind, _) if kind == ModuleKind::Jit || node.module == 0 => Role::Generated,
                 (_, Some(runtime)) => {
-                    Role::Interpreter(function.map_or(NativeRole::Plumbing, |it| {
-                        (runtime.role)(&it.symbols[0].name)
-                    }))
+                    match function.map(|it| (runtime.role)(&it.symbols[0].name)) {
+                        Some(NativeRole::Library) if node.parent == 0 => Role::Startup,
+                        Some(NativeRole::Library) => Role::Native,
+                        role => Role::Interpreter(role.unwrap_or(NativeRole::Plumbing)),
+                    }
                 }
                 _ if function.is_some_and(|it| it.symbols[0].name.ends_with("g_initialstub")) => {
                     Role::GreenletStart
@@ -107,12 +115,12 @@ impl<'a> FrameFilter<'a> {
                 .filter(|it| it.is_of_runtime())
                 .unwrap_or(StackEnd::Root);
         }
-        let is_runtime = |it: &(_, _)| it.1 == Some(Role::Runtime);
+        let is_runtime = |it: &(_, _)| matches!(it.1, Some(Role::Runtime | Role::Stub));
         // A stack with no runtime frames is all the interpreter's own work.
         let mixes = self.frames == Frames::Mixed && nodes.iter().any(is_runtime);
         match self.frames {
             Frames::Native => nodes.retain(|it| !is_runtime(it)),
-            _ if nodes.iter().any(is_runtime) => nodes.retain(|it| it.1 != Some(Role::Duplicate)),
+            _ if nodes.iter().any(is_runtime) => drop_duplicates(&mut nodes, mixes),
             _ => {}
         }
         if mixes {
@@ -121,7 +129,8 @@ impl<'a> FrameFilter<'a> {
         let most = Some(self.recording.header.max_depth).filter(|&it| it != 0);
         let mut natives = 0;
         nodes.retain(|(_, role)| {
-            let is_counted = !matches!(role, None | Some(Role::Kernel | Role::Runtime));
+            let is_counted =
+                !matches!(role, None | Some(Role::Kernel | Role::Runtime | Role::Stub));
             natives += u32::from(is_counted);
             !is_counted || most.is_none_or(|most| natives <= most)
         });
@@ -154,6 +163,23 @@ impl<'a> FrameFilter<'a> {
         }
         (shown, end)
     }
+}
+
+/// A runtime's frames take the place of the generated code that runs them. In a mix they take that
+/// of any code, and a stub stays only where the time is spent.
+fn drop_duplicates(nodes: &mut Vec<(&Node, Option<Role>)>, mixes: bool) {
+    let mut callee = None;
+    nodes.retain(|&(_, role)| {
+        let callee = std::mem::replace(&mut callee, role);
+        let runs_callee = matches!(callee, Some(Role::Runtime | Role::Stub));
+        match role {
+            Some(Role::Duplicate) => false,
+            Some(Role::Generated) => !runs_callee,
+            Some(Role::Interpreter(_)) => !(mixes && runs_callee),
+            Some(Role::Stub) => !mixes || callee.is_none(),
+            _ => true,
+        }
+    });
 }
 
 /// Of each stretch of the interpreter's own frames, keeps the function that the program called.

@@ -80,6 +80,33 @@ impl Remote<'_> {
         process_vm_readv(tid, &mut [IoSliceMut::new(buffer)], &remote).unwrap_or(0) / size
     }
 
+    /// The bytes at each address, with few calls. Those that can't be read whole are empty.
+    pub fn read_each(self, ranges: &[(u64, usize)]) -> Vec<Vec<u8>> {
+        const MOST_IN_A_CALL: usize = 1024;
+        let (tid, mut next) = (nix::unistd::Pid::from_raw(self.tid), 0);
+        let mut all = Vec::from_iter(ranges.iter().map(|&(_, length)| vec![0; length]));
+        while next < ranges.len() {
+            let batch = next..ranges.len().min(next + MOST_IN_A_CALL);
+            let remote = ranges[batch.clone()]
+                .iter()
+                .map(|&(base, len)| RemoteIoVec {
+                    base: base as usize,
+                    len,
+                });
+            let mut local =
+                Vec::from_iter(all[batch.clone()].iter_mut().map(|it| IoSliceMut::new(it)));
+            let mut left = process_vm_readv(tid, &mut local, &Vec::from_iter(remote)).unwrap_or(0);
+            while next < batch.end && ranges[next].1 <= left {
+                (left, next) = (left - ranges[next].1, next + 1);
+            }
+            if next < batch.end {
+                all[next] = Vec::new();
+                next += 1;
+            }
+        }
+        all
+    }
+
     /// Up to `length` bytes.
     pub fn bytes(self, address: u64, length: usize) -> Vec<u8> {
         let mut bytes = vec![0; length];

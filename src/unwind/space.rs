@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use crate::binary::{Binary, CallFrames, GoTable};
+use crate::model::runtime::CodeKind;
 
 /// A file and its unwind tables, shared by every process that maps it.
 pub struct Image {
@@ -26,6 +27,8 @@ pub struct CodeRange {
     pub bias: u64,
     /// `None` for generated code and for a file that can't be read.
     pub image: Option<Arc<Image>>,
+    /// The file is that of an interpreter or a virtual machine.
+    pub is_runtime: bool,
 }
 
 /// The code of one process at one time.
@@ -88,6 +91,33 @@ impl AddressSpace {
     pub fn position(&self, address: u64) -> Option<usize> {
         let at = (self.ranges).partition_point(|code| code.range.end <= address);
         self.ranges.get(at)?.range.contains(&address).then_some(at)
+    }
+
+    pub fn kind_at(&self, address: u64) -> CodeKind {
+        match self.find(address).map(|code| &code.image) {
+            Some(Some(_)) => CodeKind::InFile,
+            Some(None) => CodeKind::Anonymous,
+            None => CodeKind::Unmapped,
+        }
+    }
+
+    /// Whether a runtime has generated the code: now, or when it was built, as V8 does its builtins.
+    /// Those have no tables. `None` if that can't be told without loading some.
+    pub(super) fn is_generated(&self, address: u64, may_load: bool) -> Option<bool> {
+        const SMALLEST_BUILTINS: u64 = 512 << 10;
+        let Some((code, Some(image))) = self.find(address).map(|it| (it, &it.image)) else {
+            return Some(true);
+        };
+        let (tables, linked) = (
+            &image.tables(may_load)?.call_frames,
+            address.wrapping_sub(code.bias),
+        );
+        let is_large = |gap: Range<u64>| {
+            gap.start > 0
+                && gap.end < u64::MAX
+                && gap.end.saturating_sub(gap.start) > SMALLEST_BUILTINS
+        };
+        Some(code.is_runtime && tables.find(linked).is_none() && is_large(tables.gap(linked)))
     }
 
     pub(super) fn find(&self, address: u64) -> Option<&CodeRange> {

@@ -105,6 +105,7 @@ fn code_range(region: &Region, remote: Remote) -> CodeRange {
     };
     let binary = binary.ok();
     CodeRange {
+        is_runtime: false,
         bias: binary
             .as_ref()
             .and_then(|it| it.bias(&range, region.file_offset))
@@ -129,7 +130,7 @@ fn the_stack_is_right_at_every_instruction() {
     for flags in builds {
         let (mut walker, mut steps, mut broken) = (Walker::new(Method::Auto, 100), 0, 0);
         step_through(flags, |space, registers, mut memory, truth| {
-            let walk = walker.walk(space, registers, &mut memory);
+            let walk = walker.walk(space, registers, &[], &mut memory);
             let is_right = match walk.end {
                 StackEnd::Root => walk.frames == truth,
                 _ => truth.starts_with(&walk.frames),
@@ -151,7 +152,7 @@ fn framehop_finds_the_same_callers() {
     let (mut other, mut compared, mut agreed) = (None, 0, 0);
     step_through(&["-O2", "-static"], |space, registers, mut memory, _| {
         let other = other.get_or_insert_with(|| framehop_for(&space.ranges()[0]));
-        let ours = walker.walk(space, registers, &mut memory);
+        let ours = walker.walk(space, registers, &[], &mut memory);
         let (sp, fp) = (registers.get(SP).unwrap(), registers.get(FP).unwrap());
         let mut read = |address| memory.word(address).map_err(drop);
         let start = UnwindRegsX86_64::new(registers.pc, sp, fp);

@@ -11,7 +11,7 @@ use crate::arch::{FP, SP, code_address};
 use crate::model::observation::Memory;
 use crate::model::record::StackEnd;
 use crate::model::registers::Registers;
-use crate::model::runtime::MOST_FRAMES;
+use crate::model::runtime::{MOST_FRAMES, Position, Segment};
 
 /// A stack may change to other memory so often: for signals, coroutines, grown segments.
 const MOST_HOPS: usize = 256;
@@ -58,6 +58,15 @@ struct Cursor {
     is_deduced: bool,
 }
 
+/// What a walk has passed.
+#[derive(Default)]
+struct Trail {
+    frames: Vec<u64>,
+    extents: Vec<Range<u64>>,
+    /// Each sp that it has stepped down to.
+    hops: Vec<Option<u64>>,
+}
+
 struct Target<'a> {
     space: &'a AddressSpace,
     memory: &'a mut dyn Memory,
@@ -80,33 +89,109 @@ impl Walker {
         self
     }
 
+    /// `segments` stand for the stretches of generated code that it comes to, in turn.
     pub fn walk(
         &mut self,
         space: &AddressSpace,
         registers: &Registers,
+        segments: &[Segment],
         memory: &mut dyn Memory,
     ) -> Walk {
         self.sites.begin_walk();
-        let target = &mut Target {
-            space,
-            memory,
-            unmapped: 0,
+        let (target, mut trail) = (&mut Target::new(space, memory), Trail::default());
+        let (mut frame, mut gap) = (Cursor::at(*registers, false), None);
+        let mut segments = segments.iter();
+        let end = loop {
+            let segment = segments.next();
+            let arrival = self.walk_native(target, &mut frame, segment.is_some(), &mut trail);
+            let Some(segment) = segment.filter(|_| arrival != Err(StackEnd::NotSampled)) else {
+                break arrival.err().unwrap_or(StackEnd::Root);
+            };
+            // The runtime's frames are kept even if the way to them is lost.
+            gap = gap.or(arrival.err().map(|end| {
+                if end.error().is_some() {
+                    end
+                } else {
+                    StackEnd::BadReturnAddress
+                }
+            }));
+            for &(address, sp) in &segment.frames {
+                trail.frames.push(address);
+                trail.extents.push(sp..sp.saturating_add(1));
+            }
+            frame = match segment.caller {
+                Ok(registers) => Cursor::after_generated(registers),
+                Err(end) => break end,
+            };
         };
-        let mut frame = Cursor {
-            registers: *registers,
-            is_return: false,
-            sp_is_exact: true,
-            is_deduced: false,
+        let is_straight = end == StackEnd::Root && trail.hops.is_empty();
+        Walk {
+            frames: trail.frames,
+            extents: trail.extents,
+            end: gap.unwrap_or(end),
+            top: frame.registers.get(SP).filter(|_| is_straight),
+            unmapped: target.unmapped,
+        }
+    }
+
+    /// Walks out to the first frame in code that a runtime has generated.
+    pub fn find_generated(
+        &mut self,
+        space: &AddressSpace,
+        from: Position,
+        memory: &mut dyn Memory,
+    ) -> Result<Position, StackEnd> {
+        let mut frame = match from.is_return {
+            true => Cursor::after_generated(from.registers),
+            false => Cursor::at(from.registers, false),
         };
-        let (mut frames, mut hops) = (Vec::with_capacity(32), Vec::new());
-        let (mut extents, mut certain) = (Vec::with_capacity(32), 0);
-        let least = if space.has_runtime {
+        self.walk_native(
+            &mut Target::new(space, memory),
+            &mut frame,
+            true,
+            &mut Trail::default(),
+        )?;
+        let Cursor {
+            registers,
+            is_return,
+            ..
+        } = frame;
+        Ok(Position {
+            registers,
+            is_return,
+        })
+    }
+
+    /// Succeeds only by coming to generated code, if it is to stop there.
+    fn walk_native(
+        &mut self,
+        target: &mut Target,
+        frame: &mut Cursor,
+        stops: bool,
+        trail: &mut Trail,
+    ) -> Result<(), StackEnd> {
+        let Trail {
+            frames,
+            extents,
+            hops,
+        } = trail;
+        let least = if target.space.has_runtime {
             DEPTH_WITH_RUNTIME
         } else {
             0
         };
-        let mut end = loop {
-            let step = self.step(target, &frame, &mut frames);
+        let mut certain = frames.len();
+        let end = loop {
+            let instruction = frame.registers.pc.wrapping_sub(frame.is_return.into());
+            if stops
+                && target
+                    .space
+                    .is_generated(instruction, !self.sites.is_hurried)
+                    .ok_or(StackEnd::NotSampled)?
+            {
+                return Ok(());
+            }
+            let step = self.step(target, frame, frames);
             if !frame.is_deduced {
                 certain = frames.len();
             }
@@ -130,24 +215,16 @@ impl Walker {
                 }
                 hops.push(caller_sp);
             }
-            frame = caller;
+            *frame = caller;
         };
         let may_be_wrong = end.error().is_some()
             && !matches!(end, StackEnd::NotSampled | StackEnd::StackNotCopied);
         if frame.is_deduced && may_be_wrong {
             frames.truncate(certain);
             extents.truncate(certain);
-            end = StackEnd::UnknownRegister;
+            return Err(StackEnd::UnknownRegister);
         }
-        let is_straight = end == StackEnd::Root && hops.is_empty();
-        let top = frame.registers.get(SP).filter(|_| is_straight);
-        Walk {
-            frames,
-            extents,
-            end,
-            top,
-            unmapped: target.unmapped,
-        }
+        Err(end)
     }
 
     /// Whether the stack's bytes alone vouch for the walk's functions. On arm64 a leaf's caller
@@ -468,6 +545,23 @@ impl Walker {
 }
 
 impl Cursor {
+    fn at(registers: Registers, is_return: bool) -> Self {
+        Self {
+            registers,
+            is_return,
+            sp_is_exact: true,
+            is_deduced: false,
+        }
+    }
+
+    /// A runtime finds the caller of its code by the frame pointer.
+    fn after_generated(registers: Registers) -> Self {
+        Self {
+            sp_is_exact: cfg!(target_arch = "x86_64"),
+            ..Self::at(registers, true)
+        }
+    }
+
     fn step(&self, rule: &Rule, memory: &mut dyn Memory) -> Result<Self, StackEnd> {
         Ok(Self {
             registers: rule.apply(&self.registers, memory)?,
@@ -479,6 +573,14 @@ impl Cursor {
 }
 
 impl<'a> Target<'a> {
+    fn new(space: &'a AddressSpace, memory: &'a mut dyn Memory) -> Self {
+        Self {
+            space,
+            memory,
+            unmapped: 0,
+        }
+    }
+
     fn place(&mut self, frame: &Cursor) -> Option<Place<'a>> {
         let (pc, is_return) = (frame.registers.pc, frame.is_return);
         let address = pc.checked_sub(is_return.into())?;

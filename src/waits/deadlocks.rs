@@ -83,12 +83,11 @@ impl WaitGraph<'_> {
     /// All who can end a wait. `None` if a timeout or anybody else might.
     fn enders(&self, span: &Span, moment: &mut Moment) -> Option<Vec<Peer>> {
         let awaited = self.awaited(span);
-        // A runtime only tries again when its wait times out.
-        let is_endless = match self.runtime_lock(span) {
-            Some(_) => !self.is_changing_hands(span, moment),
-            None => awaited.is_none_or(|it| !it.has_timeout),
-        };
-        is_endless.then_some(())?;
+        let is_endless = self
+            .runtime_lock(span)
+            .is_some_and(|it| it.kind().is_endless())
+            || awaited.is_none_or(|it| !it.has_timeout);
+        (is_endless && !self.is_changing_hands(span, moment)).then_some(())?;
         if let Some(thread) = self.mutex_owner(span).or(self.joined_thread(span)) {
             return Some(vec![Peer::Thread(thread)]);
         }

@@ -125,8 +125,9 @@ impl<'a> WaitGraph<'a> {
 
     pub fn futex_variable(&self, span: &Span) -> Option<&'a str> {
         let lock = self.recording.activity(span).lock?;
-        if let Some(name) = lock.kind().name() {
-            return Some(name);
+        if let Some(kind) = lock.kind().name() {
+            let class = &self.recording.activity(span).target;
+            return Some(if class.is_empty() { kind } else { class });
         }
         let name_at = |address| {
             let name = self.recording.names.get(&(lock.module, address));

@@ -172,6 +172,7 @@ impl<'a> WaitGraph<'a> {
         let waits_for_input =
             |it: &Awaited| it.is_set || it.is_serving || !it.files.is_empty() || it.children != 0;
         activity.state() == State::Blocked
+            && self.runtime_lock(span).is_none()
             && (activity.lock.is_some() || activity.awaited.as_ref().is_some_and(waits_for_input))
     }
 }

@@ -1,5 +1,6 @@
 //! At most three sentences that say where the time went, and why. docs/findings.md has the rules.
 
+mod event_loop;
 mod hangs;
 mod peers;
 mod work;
@@ -43,6 +44,7 @@ pub enum Kind {
     Gil,
     Lock,
     Peer,
+    BlockedLoop,
     Handoff,
     TooFewCpus,
     Serial,
@@ -73,7 +75,7 @@ pub fn findings(profile: &Profile) -> Vec<Finding> {
             Some(hang) if hang.kind == Kind::Hang => all.push(hang),
             deadlock => all.extend(deadlock.into_iter().chain(evidence.peers())),
         }
-        all.extend(evidence.work());
+        all.extend(evidence.blocked_loops().into_iter().chain(evidence.work()));
     }
     all.sort_by(|a, b| (a.kind.cmp(&b.kind)).then(b.seconds.total_cmp(&a.seconds)));
     let mut kept = Vec::<Finding>::new();

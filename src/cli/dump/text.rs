@@ -2,10 +2,11 @@
 
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::time::Duration;
 
 use indexmap::{IndexMap, IndexSet};
 
-use crate::analysis::dump::{Dump, Function, Process, Task, Thread};
+use crate::analysis::dump::{Dump, Function, Process, Task, TaskKind, Thread};
 use crate::model::record::State;
 use crate::model::words::{counted, shortened};
 use crate::waits::{DeadlockLink, Party};
@@ -63,16 +64,46 @@ fn write_process(process: &Process, out: &mut dyn Write) -> io::Result<()> {
         write_waits(&threads, out)?;
         frames
             .iter()
-            .try_for_each(|frame| write_frame(frame, out))?;
+            .try_for_each(|frame| write_frame(frame, "", out))?;
         (end.marker()).map_or(Ok(()), |marker| writeln!(out, "      {marker}"))?;
     }
-    write_tasks(&process.tasks, out)
+    write_tasks(&process.tasks, out)?;
+    write_goroutines(&process.tasks, out)
+}
+
+/// The largest group comes first.
+fn write_goroutines(tasks: &[Task], out: &mut dyn Write) -> io::Result<()> {
+    let mut groups = Vec::from_iter(tasks.iter().filter(|it| it.kind == TaskKind::Goroutine));
+    groups.sort_by_key(|group| std::cmp::Reverse(group.count));
+    for group in groups {
+        let who = match group.count {
+            1 => format!("goroutine {}", group.name),
+            count => format!("{count} goroutines"),
+        };
+        let waited = group
+            .waited_seconds
+            .map(|it| humantime::format_duration(Duration::from_secs(it)));
+        let longest = if group.count > 1 { "the longest " } else { "" };
+        let waited = waited.map_or(String::new(), |it| format!(", {longest}for at least {it}"));
+        writeln!(
+            out,
+            "\n  {who}: {}{waited}",
+            group.awaits.as_deref().unwrap_or_default()
+        )?;
+        group
+            .frames
+            .iter()
+            .try_for_each(|frame| write_frame(frame, "", out))?;
+        (group.end.marker()).map_or(Ok(()), |marker| writeln!(out, "      {marker}"))?;
+        (group.created_by.iter()).try_for_each(|frame| write_frame(frame, "created by ", out))?;
+    }
+    Ok(())
 }
 
 /// The largest group comes first.
 fn write_tasks(tasks: &[Task], out: &mut dyn Write) -> io::Result<()> {
     let mut groups: IndexMap<_, Vec<&Task>> = IndexMap::new();
-    for task in tasks {
+    for task in tasks.iter().filter(|it| it.kind == TaskKind::Task) {
         groups.entry(&task.frames).or_default().push(task);
     }
     groups.sort_by(|_, one, _, other| other.len().cmp(&one.len()));
@@ -88,7 +119,7 @@ fn write_tasks(tasks: &[Task], out: &mut dyn Write) -> io::Result<()> {
         writeln!(out, "\n  {count} ({}): {awaits}", listed(names.into_iter()))?;
         frames
             .iter()
-            .try_for_each(|frame| write_frame(frame, out))?;
+            .try_for_each(|frame| write_frame(frame, "", out))?;
     }
     Ok(())
 }
@@ -148,12 +179,12 @@ fn parties(thread: &Thread) -> String {
     }
 }
 
-fn write_frame(frame: &Function, out: &mut dyn Write) -> io::Result<()> {
+fn write_frame(frame: &Function, prefix: &str, out: &mut dyn Write) -> io::Result<()> {
     let inlined = if frame.inlined { " (inlined)" } else { "" };
     let place = match (&frame.file, frame.line) {
         (Some(file), Some(line)) => format!("  at {file}:{line}"),
         _ if frame.function.starts_with(&frame.module) => String::new(),
         _ => format!("  in {}", frame.module),
     };
-    writeln!(out, "      {}{inlined}{place}", frame.function)
+    writeln!(out, "      {prefix}{}{inlined}{place}", frame.function)
 }

@@ -4,7 +4,7 @@ use rustc_hash::FxHashMap;
 
 use super::InnerIds;
 use crate::model::Pid;
-use crate::model::record::LockKind;
+use crate::runtime::RuntimeLock;
 use crate::sys::memory::Remote;
 use crate::sys::proc::{KernelEntry, Task};
 
@@ -21,10 +21,10 @@ pub struct Locks {
 }
 
 /// The threads that a futex word names.
-#[derive(Clone, Copy, Default)]
+#[derive(Default)]
 pub struct FutexThreads {
-    /// The runtime's lock that the word serves, with its address.
-    pub lock: Option<(LockKind, u64)>,
+    /// The runtime's lock that the word serves.
+    pub lock: Option<RuntimeLock>,
     pub owner: Option<Pid>,
     pub joined: Option<Pid>,
 }

@@ -50,8 +50,9 @@ pub fn describe(
         }
         Subject::Child(at) => child(task, number, &arguments, at),
         Subject::Futex => Resource::Futex {
-            address: lock.map_or(arguments[0], |lock| lock.1),
-            kind: lock.map_or(LockKind::Futex, |lock| lock.0),
+            address: lock.as_ref().map_or(arguments[0], |lock| lock.address),
+            kind: lock.as_ref().map_or(LockKind::Futex, |lock| lock.kind),
+            name: lock.map(|lock| lock.name).unwrap_or_default(),
             owner,
             joined,
         },

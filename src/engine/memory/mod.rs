@@ -6,4 +6,4 @@ mod stack_copy;
 mod stack_copy_tests;
 
 pub use mappings::{Mappings, MapsReader};
-pub use stack_copy::{StackHints, StackReader, is_blind};
+pub use stack_copy::{RuntimeReader, StackHints, StackReader, is_blind};

@@ -5,11 +5,15 @@ use crate::model::Pid;
 use crate::model::observation::{Memory, Prewalk, Prewalker, StackCopy, word_in};
 use crate::model::record::StackEnd;
 use crate::model::registers::Registers;
-use crate::sys::memory::ReadMemory;
+use crate::model::runtime::RuntimeStack;
+use crate::runtime::{Instance, Standstill};
+use crate::sys::memory::{ReadMemory, Remote};
 use crate::sys::proc::{KernelEntry, Stat};
 
 /// Up to this much is copied in one read, without looking at it.
 const LARGEST_PLAIN_COPY: u64 = 32 << 10;
+/// The same with a runtime, whose frames take longer to walk than to copy.
+const LARGEST_RUNTIME_COPY: u64 = 512 << 10;
 /// What is copied when a walk isn't possible yet.
 const BLIND_COPY: usize = 64 << 10;
 const SMALLEST_READ: usize = 8 << 10;
@@ -43,6 +47,14 @@ pub struct StackReader<'a, M> {
     pub prewalker: &'a mut dyn Prewalker,
     /// The process, and the version of its mappings.
     pub maps: (Pid, u64),
+    pub runtime: Option<RuntimeReader<'a>>,
+}
+
+/// A process's runtime, with the thread's id as that knows it.
+pub struct RuntimeReader<'a> {
+    pub instance: &'a mut dyn Instance,
+    pub tid: Pid,
+    pub memory: Remote<'a>,
 }
 
 impl StackHints {
@@ -64,25 +76,26 @@ impl StackHints {
 
 /// Whether a copy was made for want of a table, which the recorder loads when it sees the copy.
 pub fn is_blind(copy: &StackCopy) -> bool {
-    copy.is_unchecked && copy.size() as u64 > LARGEST_PLAIN_COPY
+    copy.is_unchecked && copy.runtime.is_none() && copy.size() as u64 > LARGEST_PLAIN_COPY
 }
 
 impl<M: ReadMemory> StackReader<'_, M> {
     /// For a thread that is waiting to be released: as fast as can be. A stack that `needs_walk`
     /// can lead outside the stretch from sp to the top.
     pub fn copy_quickly(&mut self, at: Registers, needs_walk: bool) -> StackCopy {
-        let pages = Pages::new(self.memory, self.hints, &at);
+        let mut pages = self.first_pages(&at);
         if pages.pieces.is_empty() || needs_walk {
             return self.walk(at, pages).0;
         }
+        let runtime = self.read_runtime(&at, &mut pages);
         let mut copy = StackCopy::new(at, pages.pieces);
-        copy.is_unchecked = true;
+        (copy.runtime, copy.is_unchecked) = (runtime, true);
         copy
     }
 
     /// Also says how far the copy can be unwound, if that can be told yet.
     pub fn copy(&mut self, at: Registers) -> (StackCopy, Option<Prewalk>) {
-        self.walk(at, Pages::new(self.memory, self.hints, &at))
+        self.walk(at, self.first_pages(&at))
     }
 
     /// Copies with the registers of an earlier stop at this place, if they still fit.
@@ -113,8 +126,44 @@ impl<M: ReadMemory> StackReader<'_, M> {
         copy
     }
 
+    /// The whole stack, if that is known to be small.
+    fn first_pages(&self, at: &Registers) -> Pages<M> {
+        let (memory, pieces) = (self.memory, Vec::new());
+        let (mut pages, start) = (
+            Pages { memory, pieces },
+            at.get(SP).unwrap_or(0).saturating_sub(RED_ZONE),
+        );
+        let most = if self.runtime.is_some() {
+            LARGEST_RUNTIME_COPY
+        } else {
+            LARGEST_PLAIN_COPY
+        };
+        let length = self.hints.top.and_then(|top| top.checked_sub(start));
+        if let Some(length) = length.filter(|it| (1..=most).contains(it)) {
+            pages.read(start, length as usize);
+        }
+        pages
+    }
+
+    fn read_runtime(&mut self, at: &Registers, pages: &mut Pages<M>) -> Option<RuntimeStack> {
+        let runtime = self.runtime.as_mut()?;
+        if pages.pieces.is_empty() {
+            pages.read(at.get(SP)?.saturating_sub(RED_ZONE), 2 * SMALLEST_READ);
+        }
+        self.prewalker.choose(self.maps.0);
+        runtime.instance.stack(Standstill {
+            tid: runtime.tid,
+            registers: at,
+            copied: &pages.pieces,
+            memory: &runtime.memory,
+            native: self.prewalker,
+        })
+    }
+
     fn walk(&mut self, at: Registers, mut pages: Pages<M>) -> (StackCopy, Option<Prewalk>) {
-        let prewalk = self.prewalker.walk(self.maps, &at, &mut pages);
+        let runtime = self.read_runtime(&at, &mut pages);
+        let segments = runtime.as_ref().map_or(&[][..], |it| &it.segments);
+        let prewalk = self.prewalker.walk(self.maps, &at, segments, &mut pages);
         let sp = at.get(SP).unwrap_or(0);
         if let Some(top) = prewalk.and_then(|prewalk| prewalk.top) {
             let top = top.saturating_add(ROOT_FRAME);
@@ -128,9 +177,13 @@ impl<M: ReadMemory> StackReader<'_, M> {
         let is_lost = |end| matches!(end, StackEnd::BadReturnAddress | StackEnd::UnknownCode);
         if prewalk.is_none_or(|prewalk| is_lost(prewalk.end)) {
             pages.read(sp.saturating_sub(RED_ZONE), BLIND_COPY);
+            let outermost = segments.last().and_then(|it| it.caller.ok()?.get(SP));
+            outermost
+                .into_iter()
+                .for_each(|sp| pages.read(sp, 2 * SMALLEST_READ));
         }
         let mut copy = StackCopy::new(at, pages.pieces);
-        copy.is_unchecked = prewalk.is_none();
+        (copy.runtime, copy.is_unchecked) = (runtime, prewalk.is_none());
         (copy, prewalk)
     }
 }
@@ -142,20 +195,6 @@ struct Pages<M> {
 }
 
 impl<M: ReadMemory> Pages<M> {
-    /// Starts with the whole stack, if that is known to be small.
-    fn new(memory: M, hints: &StackHints, registers: &Registers) -> Self {
-        let mut pages = Self {
-            memory,
-            pieces: Vec::new(),
-        };
-        let start = registers.get(SP).unwrap_or(0).saturating_sub(RED_ZONE);
-        if let Some(length @ 1..=LARGEST_PLAIN_COPY) = hints.top.and_then(|t| t.checked_sub(start))
-        {
-            pages.read(start, length as usize);
-        }
-        pages
-    }
-
     fn read(&mut self, start: u64, length: usize) {
         let mut piece = (start, self.memory.bytes(start, length));
         // The red zone may reach into a page that isn't there.

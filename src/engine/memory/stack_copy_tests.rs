@@ -6,6 +6,7 @@ use crate::model::Pid;
 use crate::model::observation::{Memory, Prewalk, Prewalker, StackCopy};
 use crate::model::record::StackEnd;
 use crate::model::registers::Registers;
+use crate::model::runtime::{NativeCode, Segment};
 use crate::sys::memory::ReadMemory;
 use crate::sys::proc::KernelEntry;
 
@@ -26,8 +27,16 @@ impl ReadMemory for Zeros {
 /// Reads a word in each kilobyte up to this depth, and ends so. `None` has no tables.
 struct Scripted(Option<(u64, StackEnd)>);
 
+impl NativeCode for Scripted {}
+
 impl Prewalker for Scripted {
-    fn walk(&mut self, _: (Pid, u64), at: &Registers, memory: &mut dyn Memory) -> Option<Prewalk> {
+    fn walk(
+        &mut self,
+        _: (Pid, u64),
+        at: &Registers,
+        _: &[Segment],
+        memory: &mut dyn Memory,
+    ) -> Option<Prewalk> {
         let ((depth, end), sp) = (self.0?, at.get(SP)?);
         (sp..sp + depth)
             .step_by(KB as usize)
@@ -52,6 +61,7 @@ fn reader<'a>(hints: &'a mut StackHints, prewalker: &'a mut Scripted) -> StackRe
         hints,
         prewalker,
         maps: (1, 1),
+        runtime: None,
     }
 }
 

@@ -163,7 +163,7 @@ impl Taken {
         } else {
             process.mappings.look_up(task, registers.pc);
         }
-        let (mut copy, wait) = match request.blocked {
+        let (copy, wait) = match request.blocked {
             Some(entry) if is_still_at(&entry, &registers) => {
                 let thread = job.thread(tid)?;
                 thread.last_call.note_woken();
@@ -179,7 +179,7 @@ impl Taken {
             }
         };
         Some(Self {
-            is_urgent: job.copy_runtime_frames(task, &mut copy) || memory::is_blind(&copy),
+            is_urgent: job.may_lack_runtime(task.pid, &copy) || memory::is_blind(&copy),
             task,
             since: request.since,
             wait,

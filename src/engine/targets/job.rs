@@ -140,8 +140,11 @@ impl Job {
     pub fn stack_reader(&mut self, tid: Pid) -> Option<StackReader<'_, Remote<'_>>> {
         let process = self.processes.get_mut(self.pids.get(&tid)?)?;
         let thread = process.threads.get_mut(&tid)?;
+        let (task, ids) = (thread.files.task, &mut process.locks.ids);
+        let memory = process.mappings.remote(task);
         Some(StackReader {
-            memory: process.mappings.remote(thread.files.task),
+            memory,
+            runtime: process.runtime.reader(task, ids, memory),
             hints: &mut thread.stack,
             prewalker: self.prewalker.as_mut(),
             maps: (process.pid, process.mappings.version()),
@@ -361,6 +364,9 @@ impl Job {
 
     /// Returns whether the stack was kept.
     pub fn snapshot(&mut self, tid: Pid, since: Tick, wait: Wait, mut stack: Stack) -> bool {
+        if matches!(&stack, Stack::Copied(copy) if copy.runtime.is_some()) {
+            self.let_runtime_catch_up(tid);
+        }
         let is_dropped = matches!(stack, Stack::Copied(_)) && !self.channel.has_room_for_stack();
         if is_dropped {
             stack = Stack::Missing(StackEnd::Dropped);

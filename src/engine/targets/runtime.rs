@@ -1,12 +1,15 @@
 //! One process's interpreter or virtual machine, once the recorder has recognised it.
 
+use std::collections::hash_map::Entry;
+
 use rustc_hash::FxHashMap;
 
 use super::Job;
 use crate::engine::blocked::{FutexThreads, InnerIds};
+use crate::engine::memory::RuntimeReader;
 use crate::model::Pid;
 use crate::model::observation::{Observation, StackCopy};
-use crate::runtime::{Instance, Loaded};
+use crate::runtime::{FutexWait, Instance, Loaded, RuntimeLock};
 use crate::sys::clock::{self, MILLISECOND, SECOND};
 use crate::sys::memory::Remote;
 use crate::sys::proc::Task;
@@ -20,8 +23,8 @@ pub struct ProcessRuntime {
     /// The first and the latest version of the mappings that a stack was copied with.
     versions: Option<(u64, u64)>,
     threads: FxHashMap<Pid, RuntimeThread>,
-    /// The threads that wait for one of the runtime's locks, and their futex words.
-    waiters: FxHashMap<Pid, u64>,
+    /// The threads that wait for one of the runtime's locks, with their waits and its address.
+    waiters: FxHashMap<Pid, (FutexWait, u64)>,
 }
 
 #[derive(Default)]
@@ -42,7 +45,22 @@ struct Inquiry<'a> {
 
 impl ProcessRuntime {
     fn begin(&mut self, loaded: Option<Loaded>) {
-        self.found = loaded.map(|it| (it.clone(), it.layout.instance(it.bias)));
+        self.found = loaded.and_then(|it| Some((it.clone(), it.layout.instance(it.bias)?)));
+    }
+
+    pub(super) fn reader<'a>(
+        &'a mut self,
+        task: Task,
+        ids: &mut InnerIds,
+        memory: Remote<'a>,
+    ) -> Option<RuntimeReader<'a>> {
+        let (instance, tid) = (self.found.as_mut()?.1.as_mut(), ids.inner(task)?);
+        self.threads.entry(task.tid).or_default().inner = tid;
+        Some(RuntimeReader {
+            instance,
+            tid,
+            memory,
+        })
     }
 
     /// That of a child that has just been forked.
@@ -81,28 +99,34 @@ impl Job {
 
     /// Takes over what the recorder has recognised. Comes first in a look at a thread, so that all of
     /// the look has the runtime or none of it has.
-    pub fn look_for_runtime(&mut self, pid: Pid) -> Option<()> {
-        let runtime = &mut self.processes.get_mut(&pid)?.runtime;
+    pub fn look_for_runtime(&mut self, task: Task) -> Option<()> {
+        let runtime = &mut self.processes.get_mut(&task.pid)?.runtime;
         if runtime.found.is_none() {
-            runtime.begin(self.runtimes.get(pid, runtime.versions?.0));
+            runtime.begin(self.runtimes.get(task.pid, runtime.versions?.0));
         }
+        self.let_runtime_catch_up(task.tid)
+    }
+
+    pub(super) fn let_runtime_catch_up(&mut self, tid: Pid) -> Option<()> {
+        let task = self.task(tid)?;
+        let it = self.inquire(task)?;
+        let reason = it.instance.catch_up(&it.memory).err()?;
+        self.warn("runtime", task.pid, &format!("{{}} {reason}"));
         Some(())
     }
 
-    /// Adds the runtime's frames to the copy of a thread that stands still. Returns whether the
-    /// recorder should see it at once, because new mappings may have brought a runtime.
-    pub fn copy_runtime_frames(&mut self, task: Task, copy: &mut StackCopy) -> bool {
-        let Some(process) = self.process(task.pid) else {
+    /// Whether the recorder should see a copy at once, because it may find the runtime's frames
+    /// missing: new mappings can bring a runtime, and the walk to its code can take new tables.
+    pub fn may_lack_runtime(&mut self, pid: Pid, copy: &StackCopy) -> bool {
+        let Some(process) = self.process(pid) else {
             return false;
         };
-        let (version, versions) = (process.mappings.version(), &mut process.runtime.versions);
-        let is_news = versions.is_none_or(|(_, latest)| latest != version);
+        let (version, runtime) = (process.mappings.version(), &mut process.runtime);
+        let is_news = runtime.versions.is_none_or(|(_, latest)| latest != version);
         if version != 0 {
-            versions.get_or_insert((version, 0)).1 = version;
+            runtime.versions.get_or_insert((version, 0)).1 = version;
         }
-        let inquiry = self.inquire(task);
-        copy.runtime = inquiry.map(|it| it.instance.stack(it.thread.inner, &it.memory, copy));
-        copy.runtime.is_none() && is_news
+        copy.runtime.is_none() && (is_news || runtime.found.is_some())
     }
 
     /// Reads the name that the program knows a thread by, if that is due. A main thread keeps the
@@ -121,56 +145,61 @@ impl Job {
         Some(())
     }
 
-    /// Notes the futex word that a thread now waits on, if any. Says whose lock it is, if that is
-    /// one of the runtime's.
-    pub fn note_runtime_wait(&mut self, task: Task, word: Option<u64>) -> Option<FutexThreads> {
+    /// Notes the call that a thread now waits in, if any. Says whose lock it wants, if that is one of
+    /// the runtime's.
+    pub fn note_runtime_wait(
+        &mut self,
+        task: Task,
+        call: Option<(i64, [u64; 6])>,
+    ) -> Option<FutexThreads> {
         self.process(task.pid)?.runtime.waiters.remove(&task.tid);
-        let (word, it) = (word?, self.inquire(task)?);
-        let lock = it.instance.lock(it.thread.inner, word, &it.memory)?;
-        let holder = lock.holder.and_then(|inner| it.ids.outer(task, inner));
-        self.process(task.pid)?
-            .runtime
-            .waiters
-            .insert(task.tid, word);
+        let (libc::SYS_futex, [word, operation, expected, ..]) = call? else {
+            return None;
+        };
+        let (operation, expected) = (operation as i32, expected as u32);
+        let wait = FutexWait {
+            word,
+            operation,
+            expected,
+        };
+        let lock = self.runtime_lock(task, wait)?;
+        let waiters = &mut self.process(task.pid)?.runtime.waiters;
+        waiters.insert(task.tid, (wait, lock.address));
         Some(FutexThreads {
-            lock: Some((lock.kind, lock.address)),
-            owner: holder.filter(|&tid| tid != task.tid),
+            owner: lock.holder.filter(|&tid| tid != task.tid),
+            lock: Some(lock),
             joined: None,
         })
+    }
+
+    /// Its holder goes by the sampler's id for it.
+    fn runtime_lock(&mut self, task: Task, wait: FutexWait) -> Option<RuntimeLock> {
+        let it = self.inquire(task)?;
+        let lock = it.instance.lock(it.thread.inner, wait, &it.memory)?;
+        let holder = lock.holder.and_then(|inner| it.ids.outer(task, inner));
+        Some(RuntimeLock { holder, ..lock })
     }
 
     /// Each waiter for a runtime's lock, that lock's address and who holds it now.
     pub fn runtime_owners(&mut self, pid: Pid) -> Vec<(Pid, u64, Option<Pid>)> {
         let waiters = self.process(pid).map(|it| it.runtime.waiters.clone());
-        let mut by_word = FxHashMap::default();
-        let with_owner = |(tid, word)| {
-            let read = || {
-                let (task, it) = (Task { pid, tid }, self.inquire(Task { pid, tid })?);
-                let lock = it.instance.lock(it.thread.inner, word, &it.memory)?;
-                Some((
-                    lock.address,
-                    lock.holder.and_then(|id| it.ids.outer(task, id)),
-                ))
-            };
-            let (address, holder) = (*by_word.entry(word).or_insert_with(read))?;
-            Some((tid, address, holder))
-        };
-        waiters
-            .into_iter()
-            .flatten()
-            .filter_map(with_owner)
-            .collect()
+        let (mut holders, mut owners) = (FxHashMap::default(), Vec::new());
+        for (tid, (wait, address)) in waiters.into_iter().flatten() {
+            if let Entry::Vacant(unknown) = holders.entry(address)
+                && let Some(lock) = self.runtime_lock(Task { pid, tid }, wait)
+            {
+                unknown.insert(lock.holder);
+            }
+            owners.extend(holders.get(&address).map(|&it| (tid, address, it)));
+        }
+        owners
     }
 
-    /// For a dump: the tasks that are on no thread.
-    pub fn report_tasks(&mut self) {
-        for pid in self.pids() {
-            let tid = self
-                .process(pid)
-                .and_then(|it| it.threads.keys().next().copied());
-            if let Some(it) = tid.and_then(|tid| self.inquire(Task { pid, tid })) {
-                let tasks = it.instance.tasks(&it.memory);
-                self.channel.send(Observation::Tasks(pid, tasks));
+    /// For a dump. The recorder reads them, so that no thread is held meanwhile.
+    pub fn ask_for_tasks(&self) {
+        for (&pid, process) in &self.processes {
+            if let Some(&tid) = process.threads.keys().min() {
+                self.channel.send(Observation::TasksWanted { pid, tid });
             }
         }
     }

@@ -2,21 +2,18 @@
 //! that it is still the same.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use rustc_hash::FxHashMap;
 
 use super::objects::{Objects, Text};
 use super::{lines, methods};
 use crate::model::record::Symbol;
-use crate::model::runtime::Code;
+use crate::model::runtime::{Code, new_code_id};
 
 const LARGEST_LINE_TABLE: u64 = 1 << 20;
 /// Beyond this the cache is begun afresh.
 const MOST_CACHED_BYTES: usize = 16 << 20;
 const LARGEST_IDENTITY: usize = 128;
-
-static LAST_ID: AtomicU64 = AtomicU64::new(0);
 
 #[derive(Debug)]
 pub struct PythonCode {
@@ -106,7 +103,7 @@ impl PythonCode {
         let table = memory.pointer(address, at.code_lines)?;
         let size = memory.word(table, at.object_size)?.min(LARGEST_LINE_TABLE);
         Some(Self {
-            id: LAST_ID.fetch_add(1, Relaxed),
+            id: new_code_id(),
             minor: at.minor,
             identity,
             name,
@@ -129,16 +126,8 @@ impl Code for PythonCode {
     }
 
     fn symbol(&self, instruction: i64) -> Symbol {
-        let file = self.file.1.decoded();
-        let short = file.rsplit('/').next().unwrap_or_default();
-        Symbol {
-            name: format!(
-                "{} ({short})",
-                self.method_name.as_ref().unwrap_or(&self.name.1).decoded()
-            ),
-            line: lines::line(self.minor, &self.line_table, self.first_line, instruction)
-                .unwrap_or(0),
-            file,
-        }
+        let name = self.method_name.as_ref().unwrap_or(&self.name.1).decoded();
+        let line = lines::line(self.minor, &self.line_table, self.first_line, instruction);
+        Symbol::in_script(&name, self.file.1.decoded(), line.unwrap_or(0))
     }
 }

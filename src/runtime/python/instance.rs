@@ -1,31 +1,25 @@
 //! One Python process.
 
-use std::cell::RefCell;
 use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
 use super::code::CodeCache;
+use super::frames;
 use super::objects::Objects;
 use super::threads::{self, ThreadState};
 use super::versions::Offsets;
-use super::{frames, tasks};
 use crate::model::Pid;
-use crate::model::observation::StackCopy;
 use crate::model::record::{LockKind, StackEnd};
-use crate::model::runtime::{Entry, RuntimeStack, SuspendedTask};
-use crate::runtime::memory::{Blocks, Reader};
-use crate::runtime::{Instance, ProcessMemory, RuntimeLock};
+use crate::model::runtime::{Entry, RuntimeStack};
+use crate::runtime::memory::Reader;
+use crate::runtime::{FutexWait, Instance, ProcessMemory, RuntimeLock, Standstill};
 use crate::sys::budget::Budget;
 use crate::sys::clock::MILLISECOND;
 
 /// A thread that has only now begun to run Python code is among so many at the head of the list.
 const NEWEST: usize = 4;
 const MOST_IN_OTHER_INTERPRETER: usize = 32;
-
-thread_local! {
-    static BLOCKS: RefCell<Blocks> = RefCell::default();
-}
 
 pub struct Python {
     offsets: Offsets,
@@ -82,10 +76,8 @@ impl Python {
         copied: &[(u64, Vec<u8>)],
         look: impl FnOnce(&mut Known, &mut Objects) -> T,
     ) -> T {
-        BLOCKS.with_borrow_mut(|blocks| {
-            let (at, memory) = (&self.offsets, Reader::new(memory, copied, blocks));
-            look(&mut self.known, &mut Objects { at, memory })
-        })
+        let (at, memory) = (&self.offsets, Reader::new(memory, copied));
+        look(&mut self.known, &mut Objects { at, memory })
     }
 }
 
@@ -130,7 +122,11 @@ impl Known {
                 let start = (state.address, is_in_evaluator);
                 let end = frames::walk(objects, &mut self.codes, start, &mut frames);
                 let end = end.unwrap_or(StackEnd::RuntimeTorn);
-                chains.push(RuntimeStack { frames, end });
+                chains.push(RuntimeStack {
+                    frames,
+                    end,
+                    segments: Vec::new(),
+                });
             }
         }
         chains.sort_by_key(|chain| match chain.frames.last()?.entry? {
@@ -179,9 +175,9 @@ impl Known {
 }
 
 impl Instance for Python {
-    fn stack(&mut self, tid: Pid, memory: &dyn ProcessMemory, native: &StackCopy) -> RuntimeStack {
-        let is_in_evaluator = self.evaluator.contains(&native.registers.pc);
-        let stack = self.with_objects(memory, &native.pieces, |known, objects| {
+    fn stack(&mut self, still: Standstill) -> Option<RuntimeStack> {
+        let (tid, is_in_evaluator) = (still.tid, self.evaluator.contains(&still.registers.pc));
+        let stack = self.with_objects(still.memory, still.copied, |known, objects| {
             let thread = known.threads.entry(tid).or_default();
             let is_known = thread.state.is_some();
             objects.memory.prefetch(&thread.blocks);
@@ -192,7 +188,7 @@ impl Instance for Python {
             (thread.into_iter()).for_each(|thread| objects.memory.used(&mut thread.blocks));
             stack
         });
-        stack.unwrap_or(RuntimeStack::EMPTY)
+        stack.or(Some(RuntimeStack::EMPTY))
     }
 
     fn thread_name(&mut self, tid: Pid, memory: &dyn ProcessMemory) -> Option<String> {
@@ -201,7 +197,12 @@ impl Instance for Python {
         })
     }
 
-    fn lock(&mut self, _: Pid, word: u64, memory: &dyn ProcessMemory) -> Option<RuntimeLock> {
+    fn lock(
+        &mut self,
+        _: Pid,
+        FutexWait { word, .. }: FutexWait,
+        memory: &dyn ProcessMemory,
+    ) -> Option<RuntimeLock> {
         self.with_objects(memory, &[], |known, objects| {
             let gil = known.gils.iter().find(|&&gil| {
                 threads::is_wait_for(objects, gil, word)
@@ -210,16 +211,9 @@ impl Instance for Python {
             Some(RuntimeLock {
                 kind: LockKind::Gil,
                 address: *gil,
+                name: String::new(),
                 holder: threads::gil_holder(objects, *gil),
             })
-        })
-    }
-
-    fn tasks(&mut self, memory: &dyn ProcessMemory) -> Vec<SuspendedTask> {
-        self.with_objects(memory, &[], |known, objects| {
-            let interpreters = threads::interpreters(objects, known.runtime).into_iter();
-            let tasks = interpreters.flat_map(|it| tasks::suspended(objects, &mut known.codes, it));
-            tasks.collect()
         })
     }
 

@@ -15,15 +15,14 @@ mod versions;
 use std::ops::Range;
 use std::sync::Arc;
 
-use object::LittleEndian as LE;
 use rustc_hash::FxHashMap;
 
 use self::instance::Python;
 use self::versions::{Offsets, VERSIONS};
-use super::{Instance, Layout, NativeRole, Recognised, Runtime};
+use super::{Instance, Layout, NativeRole, ProcessMemory, Recognised, Runtime, defined_symbols};
 use crate::binary::bytes::u64_at;
 use crate::binary::{Binary, RawSymbols};
-use crate::model::runtime::Language;
+use crate::model::runtime::{Language, SuspendedTask};
 
 pub(super) const RUNTIME: Runtime = Runtime {
     language: Language::Python,
@@ -55,13 +54,25 @@ impl Layout for PythonLayout {
         self.evaluator.start.wrapping_add(bias)..self.evaluator.end.wrapping_add(bias)
     }
 
-    fn instance(&self, bias: u64) -> Box<dyn Instance> {
+    fn instance(&self, bias: u64) -> Option<Box<dyn Instance>> {
         let runtime = self.runtime.wrapping_add(bias);
-        Box::new(Python::new(self.offsets, runtime, self.evaluator(bias)))
+        Some(Box::new(Python::new(
+            self.offsets,
+            runtime,
+            self.evaluator(bias),
+        )))
+    }
+
+    fn tasks(&self, bias: u64, memory: &dyn ProcessMemory) -> Result<Vec<SuspendedTask>, String> {
+        Ok(tasks::suspended(
+            &self.offsets,
+            self.runtime.wrapping_add(bias),
+            memory,
+        ))
     }
 }
 
-fn load(binary: &Binary, dynamic_names: &[u8]) -> Option<Recognised> {
+fn load(binary: &Arc<Binary>, dynamic_names: &[u8]) -> Option<Recognised> {
     let is_likely = memchr::memmem::find(dynamic_names, b"Py_GetVersion\0").is_some();
     (is_likely || binary.section(".PyRuntime").is_some()).then_some(())?;
     let tables = [RawSymbols::dynamic, RawSymbols::full].into_iter();
@@ -72,14 +83,11 @@ fn load(binary: &Binary, dynamic_names: &[u8]) -> Option<Recognised> {
 
 /// Those that the file defines.
 fn python_symbols(table: RawSymbols) -> FxHashMap<String, Range<u64>> {
-    let defined = table.entries.iter().filter(|it| it.st_shndx.get(LE).0 != 0);
-    let symbols = defined.filter_map(|entry| {
-        let name = str::from_utf8(table.name(entry)).ok()?;
-        let start = entry.st_value.get(LE);
-        let range = start..start.saturating_add(entry.st_size.get(LE));
-        (name.starts_with("Py") || name.starts_with("_Py")).then(|| (name.to_owned(), range))
-    });
-    symbols.collect()
+    let symbols =
+        defined_symbols(&table).filter(|it| it.0.starts_with("Py") || it.0.starts_with("_Py"));
+    symbols
+        .map(|(name, range)| (name.to_owned(), range))
+        .collect()
 }
 
 fn layout(

@@ -77,10 +77,7 @@ impl Objects<'_> {
     pub fn type_name(&mut self, object: u64) -> Option<String> {
         let kind = self.type_of(object)?;
         let name = self.memory.pointer(kind, self.at.type_name)?;
-        let bytes = (0..LONGEST_TYPE_NAME as u64).map_while(|at| self.memory.byte(name, at));
-        Some(String::from_iter(
-            bytes.take_while(u8::is_ascii_graphic).map(char::from),
-        ))
+        self.memory.c_string(name, LONGEST_TYPE_NAME)
     }
 
     /// Where a string's characters are, how wide each is, and how many bytes of them are wanted.

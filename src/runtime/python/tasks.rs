@@ -9,14 +9,26 @@ use super::code::CodeCache;
 use super::frames::{self, TAG_BITS};
 use super::objects::Objects;
 use super::threads;
+use super::versions::Offsets;
 use crate::model::runtime::{MOST_FRAMES, RuntimeFrame, SuspendedTask};
+use crate::runtime::ProcessMemory;
+use crate::runtime::memory::Reader;
 
 const MOST_TASKS: usize = 20_000;
 const LARGEST_TASK: u64 = 256;
 /// From 3.14 on: from the coroutine, over the name and the context, to the task's place in a list.
 const TO_LIST_NODE: u64 = 24;
 
-pub fn suspended(
+pub fn suspended(at: &Offsets, runtime: u64, memory: &dyn ProcessMemory) -> Vec<SuspendedTask> {
+    let (memory, codes) = (Reader::new(memory, &[]), &mut CodeCache::default());
+    let objects = &mut Objects { at, memory };
+    let interpreters = threads::interpreters(objects, runtime).into_iter();
+    interpreters
+        .flat_map(|it| in_interpreter(objects, codes, it))
+        .collect()
+}
+
+fn in_interpreter(
     objects: &mut Objects,
     codes: &mut CodeCache,
     interpreter: u64,
@@ -41,6 +53,8 @@ pub fn suspended(
             name: names.get(&slot)?.clone(),
             awaits: awaits.unwrap_or_default(),
             frames,
+            count: 1,
+            ..SuspendedTask::default()
         })
     };
     let mut tasks = Vec::from_iter(slots.iter().filter_map(task));

@@ -5,16 +5,15 @@ use serde::Deserialize;
 use super::instance::Python;
 use super::objects::Objects;
 use super::versions::Offsets;
-use super::{TABLE_SIZE, frames, layout, offsets_for, python_symbols, threads};
+use super::{TABLE_SIZE, frames, layout, offsets_for, python_symbols, tasks, threads};
 use crate::binary::RawSymbols;
 use crate::model::Pid;
-use crate::model::observation::StackCopy;
 use crate::model::record::StackEnd;
 use crate::model::registers::Registers;
 use crate::model::runtime::{MOST_FRAMES, RuntimeFrame, RuntimeStack};
-use crate::runtime::image::{Image, Live};
-use crate::runtime::memory::{Blocks, Reader};
-use crate::runtime::{Instance, ProcessMemory};
+use crate::runtime::image::{Image, Live, NoNativeCode};
+use crate::runtime::memory::Reader;
+use crate::runtime::{Instance, ProcessMemory, Standstill};
 
 const VERSIONS: [&str; 7] = ["3.9", "3.10", "3.11", "3.12", "3.13", "3.14", "3.14t"];
 
@@ -53,7 +52,14 @@ fn images() -> impl Iterator<Item = (Image, Offsets)> {
 }
 
 fn stack(python: &mut Python, tid: Pid, memory: &dyn ProcessMemory) -> RuntimeStack {
-    python.stack(tid, memory, &StackCopy::new(Registers::at(0), Vec::new()))
+    let stack = python.stack(Standstill {
+        tid,
+        registers: &Registers::at(0),
+        copied: &[],
+        memory,
+        native: &mut NoNativeCode,
+    });
+    stack.unwrap()
 }
 
 fn assert_same(minor: u8, frames: &[RuntimeFrame], truth: &Chain) {
@@ -98,7 +104,7 @@ fn assert_is_read_right(facts: &[u64], truth: &Truth, memory: &dyn ProcessMemory
             "{names:?}"
         );
     }
-    let tasks = python.tasks(memory);
+    let tasks = tasks::suspended(&offsets(facts, memory), facts[1], memory);
     assert_eq!(tasks.len(), truth.tasks.len(), "3.{minor}: {tasks:?}");
     for expected in &truth.tasks {
         let task = tasks.iter().find(|it| it.name == expected.name).unwrap();
@@ -141,7 +147,11 @@ fn a_damaged_image_gives_bounded_answers() {
         let threads = truth(&image).threads;
         image.for_all_damage(|damaged| {
             let mut python = Python::new(offsets, image.facts[1], 0..0);
-            let mut all = Vec::from_iter(python.tasks(damaged).into_iter().map(|it| it.frames));
+            let mut all = Vec::from_iter(
+                tasks::suspended(&offsets, image.facts[1], damaged)
+                    .into_iter()
+                    .map(|it| it.frames),
+            );
             for thread in &threads {
                 all.push(stack(&mut python, thread.tid, damaged).frames);
                 let name = python.thread_name(thread.tid, damaged);
@@ -159,8 +169,8 @@ fn a_damaged_image_gives_bounded_answers() {
 #[test]
 fn an_impossible_chain_is_marked() {
     for (image, at) in images() {
-        let (tid, blocks) = (truth(&image).threads[0].tid, &mut Blocks::default());
-        let memory = Reader::new(&image, &[], blocks);
+        let tid = truth(&image).threads[0].tid;
+        let memory = Reader::new(&image, &[]);
         let objects = &mut Objects { at: &at, memory };
         let interpreter = threads::interpreters(objects, image.facts[1])[0];
         let mut states = threads::states(objects, interpreter, usize::MAX).into_iter();

@@ -1,0 +1,235 @@
+//! One JVM.
+
+use rustc_hash::FxHashMap;
+
+use super::Exports;
+use super::frames::{self, Generated, Walker};
+use super::heap::Heap;
+use super::offsets::Offsets;
+use super::tables::Tables;
+use super::threads::Threads;
+use crate::model::Pid;
+use crate::model::record::StackEnd;
+use crate::model::runtime::RuntimeStack;
+use crate::runtime::memory::{Reader, blocks_of};
+use crate::runtime::segments::Frame;
+use crate::runtime::{FutexWait, Instance, ProcessMemory, RuntimeLock, Standstill};
+use crate::sys::budget::Budget;
+use crate::sys::clock::{self, MILLISECOND};
+
+const VERSIONS: [u32; 4] = [11, 17, 21, 25];
+// A `JavaThreadState`.
+const IN_NATIVE: i32 = 4;
+pub const BLOCKED: i32 = 10;
+/// Before 20 a sweeper frees code without a collection, but needs several rounds for that.
+const SWEEP_TIME: u64 = 50 * MILLISECOND;
+
+pub struct HotSpot {
+    exports: Exports,
+    bias: u64,
+    state: State,
+    /// For finding out whether it has started.
+    budget: Budget,
+}
+
+enum State {
+    Starting,
+    Described(Tables, Box<Offsets>),
+    Running(Box<Jvm>),
+    Unknown,
+}
+
+pub struct Jvm {
+    pub at: Offsets,
+    pub threads: Threads,
+    pub heap: Heap,
+    pub walks: FxHashMap<Pid, LastWalk>,
+    /// The thread that last turned out to own a monitor.
+    pub last_owner: Option<u64>,
+    code: Generated,
+    /// The address of the count of unloaded classes.
+    unloads: Option<u64>,
+    /// The count of collections and the time, when the code cache's epoch began.
+    epoch_began: (i32, u64),
+}
+
+#[derive(Default)]
+pub struct LastWalk {
+    /// Its innermost frame was a Java method's, or a stub's.
+    pub has_called_vm: bool,
+    /// What it read before its first frame.
+    blocks: Vec<u64>,
+    identities: Vec<u64>,
+    epoch: u64,
+}
+
+impl HotSpot {
+    pub(super) fn new(exports: Exports, bias: u64) -> Self {
+        Self {
+            exports,
+            bias,
+            state: State::Starting,
+            budget: Budget::new(5, 20 * MILLISECOND),
+        }
+    }
+
+    fn with_jvm<T>(
+        &mut self,
+        memory: &dyn ProcessMemory,
+        look: impl FnOnce(&mut Jvm, &mut Reader) -> Option<T>,
+    ) -> Option<T> {
+        match &mut self.state {
+            State::Running(jvm) => look(jvm, &mut Reader::new(memory, &[])),
+            _ => None,
+        }
+    }
+}
+
+/// `None` if it is too early to tell.
+fn describe(memory: &mut Reader, exports: &Exports, bias: u64) -> Option<Result<State, String>> {
+    let tables = Tables::read(memory, exports, bias)?;
+    let version = memory.int(tables.get("Abstract_VM_Version::_vm_major_version")?, 0)? as u32;
+    memory.pointer(tables.get("StubRoutines::_call_stub_return_address")?, 0)?;
+    let offsets = Offsets::new(version, &tables)
+        .ok()
+        .filter(|_| VERSIONS.contains(&version));
+    let state = offsets.map(|at| State::Described(tables, Box::new(at)));
+    Some(state.ok_or_else(|| {
+        let known = VERSIONS.map(|it| it.to_string()).join(", ");
+        format!("runs HotSpot {version}, so only native frames are shown; Java {known} can be read")
+    }))
+}
+
+impl Jvm {
+    fn catch_up_with_collector(&mut self, memory: &mut Reader) -> Option<()> {
+        let heap = memory.pointer(self.at.collected_heap, 0)?;
+        let (collections, now) = (memory.int(heap, self.at.collections)?, clock::now());
+        let unloads = self
+            .unloads
+            .map_or(Some(collections as u64), |it| memory.word(it, 0))?;
+        self.code.methods.note_unloads(unloads);
+        if collections != self.epoch_began.0
+            || self.at.version < 20 && now > self.epoch_began.1 + SWEEP_TIME
+        {
+            self.epoch_began = (collections, now);
+            self.code.cache.epoch += 1;
+        }
+        Some(())
+    }
+
+    fn stack(&mut self, still: &mut Standstill, last: &mut LastWalk) -> Option<RuntimeStack> {
+        let memory = &mut Reader::new(still.memory, still.copied);
+        memory.prefetch(&last.blocks);
+        let thread = self.threads.find(&self.at, memory, still.tid);
+        let (Some(thread), Some(())) = (thread, self.catch_up_with_collector(memory)) else {
+            return Some(RuntimeStack::EMPTY);
+        };
+        let anchored =
+            frames::anchored(&self.at, memory, thread.wrapping_add(self.at.thread_anchor));
+        let state = memory.int(thread, self.at.thread_state);
+        memory.used(&mut last.blocks);
+        let (innermost, registers) = match anchored {
+            Some(frame) => (frame, *still.registers),
+            None if matches!(state, Some(IN_NATIVE | BLOCKED)) => return Some(RuntimeStack::EMPTY),
+            None => match still.native.find_generated(still.position(), memory) {
+                Ok(found) => (Frame::at(&found), found.registers),
+                Err(StackEnd::NotSampled) => return None,
+                Err(_) => return Some(RuntimeStack::EMPTY),
+            },
+        };
+        if !self.code.cache.contains(innermost.pc) {
+            return Some(RuntimeStack::EMPTY);
+        }
+        if std::mem::replace(&mut last.epoch, self.code.cache.epoch) != self.code.cache.epoch {
+            memory.prefetch(&blocks_of(&last.identities));
+        }
+        last.identities.clear();
+        let mut walker = Walker {
+            at: &self.at,
+            memory,
+            code: &mut self.code,
+            identities: &mut last.identities,
+            is_in_native_method: false,
+        };
+        let stack = walker.walk(innermost, &registers);
+        last.has_called_vm = !walker.is_in_native_method;
+        Some(stack)
+    }
+}
+
+impl Instance for HotSpot {
+    fn catch_up(&mut self, memory: &dyn ProcessMemory) -> Result<(), String> {
+        if matches!(self.state, State::Running(_) | State::Unknown) {
+            return Ok(());
+        }
+        let memory = &mut Reader::new(memory, &[]);
+        if matches!(self.state, State::Starting)
+            && let Some(Some(described)) = self
+                .budget
+                .spend(|| describe(memory, &self.exports, self.bias))
+        {
+            self.state = State::Unknown;
+            self.state = described?;
+        }
+        if let State::Described(tables, at) = &self.state
+            && memory.pointer(at.thread_list, 0).is_some()
+            && let Some(code) = Generated::new(at, memory)
+            && let Some(heap) = Heap::new(at, memory, tables)
+        {
+            let unloads = tables.counter(memory, "java.cls.unloadedClasses");
+            self.state = State::Running(Box::new(Jvm {
+                at: **at,
+                threads: Threads::default(),
+                heap,
+                walks: FxHashMap::default(),
+                last_owner: None,
+                code,
+                unloads,
+                epoch_began: (0, 0),
+            }));
+        }
+        Ok(())
+    }
+
+    fn stack(&mut self, mut still: Standstill) -> Option<RuntimeStack> {
+        let State::Running(jvm) = &mut self.state else {
+            return Some(RuntimeStack::EMPTY);
+        };
+        let mut last = jvm.walks.remove(&still.tid).unwrap_or_default();
+        last.has_called_vm = false;
+        let stack = jvm.stack(&mut still, &mut last);
+        jvm.walks.insert(still.tid, last);
+        stack
+    }
+
+    fn thread_name(&mut self, tid: Pid, memory: &dyn ProcessMemory) -> Option<String> {
+        self.with_jvm(
+            memory,
+            |Jvm {
+                 at, threads, heap, ..
+             },
+             memory| {
+                let thread = threads.find(at, memory, tid)?;
+                let object = heap.handle(at, memory, thread, at.thread_object)?;
+                let name = heap.follow(at, memory, object, ("java/lang/Thread", "name"))?;
+                heap.string(at, memory, name).filter(|it| !it.is_empty())
+            },
+        )
+    }
+
+    fn lock(
+        &mut self,
+        tid: Pid,
+        wait: FutexWait,
+        memory: &dyn ProcessMemory,
+    ) -> Option<RuntimeLock> {
+        self.with_jvm(memory, |jvm, memory| jvm.lock(memory, tid, wait))
+    }
+
+    fn forget(&mut self, tid: Pid) {
+        if let State::Running(jvm) = &mut self.state {
+            jvm.threads.forget(tid);
+            jvm.walks.remove(&tid);
+        }
+    }
+}

@@ -1,0 +1,251 @@
+//! Baseline and optimised code: from a pc to its function, and to those that are inlined there.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use super::functions::{Function, Functions};
+use super::objects::{ELEMENTS, Objects, untagged};
+use super::positions::{Position, Positions};
+use crate::binary::bytes::{u32_at, u64_at};
+use crate::model::runtime::Code as _;
+use crate::runtime::segments;
+use crate::sys::clock::MILLISECOND;
+
+const HEADER_ALIGNMENT: u64 = 32;
+const LARGEST_CODE: u64 = 512 << 10;
+// The fields of an `InstructionStream`, and of its `Code`.
+const STREAM_CODE: u64 = 8;
+const CODE_START: u64 = 40;
+const KIND_BITS: u64 = 15;
+const INLINING_SIZE: usize = 16;
+const DEEPEST_INLINING: usize = 64;
+const MOST_CACHED_BYTES: usize = 16 << 20;
+/// New code for the same function at the same address takes a collection and a compilation.
+const TRUSTED_FOR: u64 = 50 * MILLISECOND;
+
+pub struct Compiled {
+    pub start: u64,
+    end: u64,
+    header: u64,
+    /// The addresses of its `Code`, and of that one's two tables.
+    identity: [u64; 3],
+    /// `None` for baseline code, whose frame says that, and for code that is no function's.
+    pub function: Option<Arc<Function>>,
+    kind: Kind,
+}
+
+enum Kind {
+    /// With the function that it was first seen to run, and the positions that go with that.
+    Baseline(std::cell::OnceCell<(u64, Positions)>),
+    /// With each inlined function and the position of its call.
+    Optimised(Positions, Vec<(Arc<Function>, Position)>),
+    Other,
+}
+
+#[derive(Default)]
+pub struct CodeCache {
+    /// By start, with the time at which it was last checked.
+    known: BTreeMap<u64, (Rc<Compiled>, u64)>,
+    bytes: usize,
+}
+
+fn identity(objects: &mut Objects, header: u64) -> Option<[u64; 3]> {
+    let code = objects.typed(header, STREAM_CODE, objects.at.types.code)?;
+    let (at, memory) = (objects.at.own.code_data, &mut objects.memory);
+    Some([code, memory.word(code, at)?, memory.word(code, at + 8)?])
+}
+
+impl CodeCache {
+    /// `expected` is the function of a frame that has called from there.
+    pub fn get(
+        &mut self,
+        objects: &mut Objects,
+        functions: &mut Functions,
+        (pc, now): (u64, u64),
+        expected: Option<&Function>,
+    ) -> Option<Rc<Compiled>> {
+        let known = self.known.range_mut(..=pc).next_back();
+        if let Some((&start, (code, checked_at))) = known.filter(|it| pc < it.1.0.end) {
+            if expected.is_some_and(|it| code.function_id() == Some(it.id()))
+                && now < *checked_at + TRUSTED_FOR
+            {
+                return Some(code.clone());
+            }
+            let agrees = expected
+                .zip(code.function_id())
+                .is_none_or(|(it, id)| it.id() == id);
+            if agrees
+                && identity(objects, code.header) == Some(code.identity)
+                && objects.memory.word(code.identity[0], CODE_START) == Some(start)
+            {
+                *checked_at = now;
+                return Some(code.clone());
+            }
+            self.known.remove(&start);
+        }
+        let code = Rc::new(Compiled::read(objects, functions, pc)?);
+        self.bytes += 1024
+            + if let Kind::Optimised(positions, _) = &code.kind {
+                positions.size()
+            } else {
+                0
+            };
+        if self.bytes > MOST_CACHED_BYTES {
+            *self = Self::default();
+        }
+        self.known
+            .extract_if(code.start..code.end, |_, _| true)
+            .for_each(drop);
+        self.known.insert(code.start, (code.clone(), now));
+        Some(code)
+    }
+}
+
+impl Compiled {
+    /// Searches back for the object's header. A function doesn't always point to the code that runs it.
+    fn read(objects: &mut Objects, functions: &mut Functions, pc: u64) -> Option<Self> {
+        let (at, mut header) = (objects.at, pc - pc % HEADER_ALIGNMENT);
+        let is_pointer = |word: u64| word & 7 == 1 && (1 << 16..1 << 48).contains(&word);
+        while !(is_pointer(objects.memory.word(header, 0)?)
+            && is_pointer(objects.memory.word(header, STREAM_CODE)?)
+            && objects.resolve(header + 1) == Some((header, at.types.instructions)))
+        {
+            header = header.checked_sub(8).filter(|it| pc - it < LARGEST_CODE)?;
+        }
+        let identity = identity(objects, header)?;
+        let (code, memory) = (identity[0], &mut objects.memory);
+        let start = memory.word(code, CODE_START)?;
+        let end = start.checked_add((memory.int(code, at.own.code_size)? as u32).into())?;
+        (header < start && (start..end).contains(&pc)).then_some(())?;
+        let kind = memory.int(code, at.own.code_flags)? as u64 & KIND_BITS;
+        let (function, kind) = match kind.cmp(&at.baseline_kind) {
+            std::cmp::Ordering::Less => (None, Kind::Other),
+            std::cmp::Ordering::Equal => (None, Kind::Baseline(Default::default())),
+            std::cmp::Ordering::Greater => optimised(objects, functions, code)
+                .map_or((None, Kind::Other), |it| (Some(it.0), it.1)),
+        };
+        Some(Self {
+            start,
+            end,
+            header,
+            identity,
+            function,
+            kind,
+        })
+    }
+
+    fn function_id(&self) -> Option<u64> {
+        match &self.kind {
+            Kind::Baseline(seen) => seen.get().map(|it| it.0),
+            _ => self.function.as_ref().map(|it| it.id()),
+        }
+    }
+
+    pub fn runs_functions(&self) -> bool {
+        !matches!(self.kind, Kind::Other)
+    }
+
+    /// Whether it is the code of a frame that has this function and, if it has any, this bytecode.
+    pub fn runs(&self, objects: &mut Objects, function: &Function, bytecode: Option<u64>) -> bool {
+        match (self.function_id(), &self.kind) {
+            (Some(id), _) => id == function.id(),
+            (None, Kind::Baseline(_)) => {
+                bytecode.is_some() && bytecode == objects.resolve(self.identity[1]).map(|it| it.0)
+            }
+            _ => false,
+        }
+    }
+
+    /// Innermost first, in a frame that it [runs](Self::runs).
+    pub fn functions(
+        &self,
+        objects: &mut Objects,
+        function: &Arc<Function>,
+        pc: u64,
+    ) -> Vec<segments::Function> {
+        let (offset, mut found) = (
+            pc.wrapping_sub(self.start) as i64,
+            Vec::<segments::Function>::new(),
+        );
+        let mut position = match &self.kind {
+            Kind::Optimised(positions, _) => positions.at(offset),
+            Kind::Baseline(seen) => {
+                let read = || {
+                    (
+                        function.id(),
+                        self.baseline_positions(objects, function)
+                            .unwrap_or_default(),
+                    )
+                };
+                seen.get_or_init(read).1.at(offset)
+            }
+            Kind::Other => Position::default(),
+        };
+        while let (Some(index), Kind::Optimised(_, inlinings)) = (position.inlining(), &self.kind) {
+            let Some((inlined, call)) = inlinings
+                .get(index)
+                .filter(|_| found.len() < DEEPEST_INLINING)
+            else {
+                return vec![(function.clone(), -1)];
+            };
+            if !inlined.is_nameless_builtin() {
+                found.push((inlined.clone(), position.character()));
+            }
+            position = *call;
+        }
+        found.push((function.clone(), position.character()));
+        found
+    }
+
+    fn baseline_positions(&self, objects: &mut Objects, function: &Function) -> Option<Positions> {
+        let (at, code) = (objects.at, self.identity[0]);
+        let bytecode = objects.typed(code, at.own.code_data, at.types.bytecode)?;
+        let length = objects.length(bytecode)?.clamp(0, LARGEST_CODE as i64);
+        let bytes = objects
+            .memory
+            .bytes(bytecode, at.bytecode_data, length as usize)?;
+        let table = objects.byte_array(code, at.own.code_data + 8)?;
+        Some(function.positions(objects, bytecode)?.through_bytecode(
+            &table,
+            &bytes,
+            &at.bytecode_sizes,
+        ))
+    }
+}
+
+fn optimised(
+    objects: &mut Objects,
+    functions: &mut Functions,
+    code: u64,
+) -> Option<(Arc<Function>, Kind)> {
+    let (at, element) = (objects.at, |index: u64| ELEMENTS + 8 * index);
+    let data = objects.field(code, at.own.code_data)?.0;
+    (objects.length(data)? as u64 > at.deopt_inlinings).then_some(())?;
+    let shared = match objects.field(data, element(at.deopt_shared))? {
+        (wrapper, kind) if kind == at.types.shared_wrapper => {
+            objects.typed(wrapper, 8, at.types.shared)?
+        }
+        (shared, kind) => (kind == at.types.shared).then_some(shared)?,
+    };
+    let function = functions.of_shared(objects, shared)?;
+    let literals = untagged(objects.memory.word(data, element(at.deopt_literals))?)?;
+    let table = objects.byte_array(data, element(at.deopt_inlinings))?;
+    let inlining = |entry: &[u8]| {
+        let inlined = match u32_at(entry, 8)? {
+            u32::MAX => function.clone(),
+            index => {
+                let shared = objects.typed(literals, element(index.into()), at.types.shared)?;
+                functions.of_shared(objects, shared)?
+            }
+        };
+        Some((inlined, Position(u64_at(entry, 0)?)))
+    };
+    let inlinings = table
+        .chunks(INLINING_SIZE)
+        .take(1 << 10)
+        .map_while(inlining)
+        .collect();
+    let positions = Positions::decode(&objects.byte_array(code, at.own.code_data + 8)?);
+    Some((function, Kind::Optimised(positions, inlinings)))
+}
