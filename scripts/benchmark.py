@@ -2,9 +2,9 @@
 """Measures what sampling costs, beside other tools, and prints Markdown tables.
 
 Usage: scripts/benchmark.py [SECTION]...
-Sections: pause stops python pandas threads jobs guard attach (the default), and churn, which takes ten minutes.
+Sections: pause stops python pandas vms threads jobs guard attach (the default), and churn, which takes ten minutes.
 
-Run it on a quiet machine after `cargo build --release`. It needs cc, perf, eu-stack, py-spy, pandas,
+Run it on a quiet machine after `cargo build --release`. It needs cc, perf, eu-stack, py-spy, pandas, java, node,
 nginx, wrk, redis-server and redis-benchmark. Rounds are interleaved; a cell is the median and the quartiles.
 """
 
@@ -136,6 +136,20 @@ def python() -> None:
     }
     for name, crowd in crowds.items():
         row([name, *idle_cost(crowd)])
+
+
+def vms() -> None:
+    run("javac", "-d", ".", PROGRAMS / "Gaps.java")
+    commands: dict[str, list[object]] = {
+        "C": [build("gaps"), 1],
+        "Java": ["java", "Gaps"],
+        "Node": ["node", PROGRAMS / "gaps.js"],
+    }
+    trials = {name: partial(printed, *RUN, "-r", 1000, "--", *it) for name, it in commands.items()}
+    lost = rounds(trials | {f"bare {name}": partial(printed, *it) for name, it in commands.items()})
+    table("at 30 frames", "µs lost per sample")
+    for name in commands:
+        row([name, spread([(share - median(lost[f"bare {name}"])) * 1000 for share in lost[name]], 1)])
 
 
 def idle_cost(command: Sequence[object]) -> list[str]:
@@ -294,7 +308,9 @@ def churn() -> None:
 
 
 def main() -> None:
-    sections = {it.__name__: it for it in (pause, stops, python, pandas, threads, jobs, guard, attach, churn)}
+    sections = {
+        it.__name__: it for it in (pause, stops, python, pandas, vms, threads, jobs, guard, attach, churn)
+    }
     chosen = sys.argv[1:] or [name for name in sections if name != "churn"]
     if not set(chosen) <= set(sections):
         raise SystemExit(__doc__)

@@ -107,6 +107,15 @@ impl<'a> Reader<'a> {
         }
     }
 
+    /// Fetches what is missing around these addresses, in one call.
+    pub fn prefetch_at(&mut self, addresses: impl Iterator<Item = u64>) {
+        let starts = addresses.map(|it| it - it % BLOCK as u64);
+        let mut starts = Vec::from_iter(starts.filter(|it| !self.blocks.places.contains_key(it)));
+        starts.sort_unstable();
+        starts.dedup();
+        self.prefetch(&starts[..starts.len().min(MOST_PREFETCHED)]);
+    }
+
     /// What is worth prefetching next time, in order.
     pub fn used(&self, starts: &mut Vec<u64>) {
         let used = self
@@ -228,15 +237,6 @@ impl Memory for Reader<'_> {
         bytes.truncate(length);
         bytes
     }
-}
-
-/// The blocks that hold these addresses, in order.
-pub fn blocks_of(addresses: &[u64]) -> Vec<u64> {
-    let mut starts = Vec::from_iter(addresses.iter().map(|it| it - it % BLOCK as u64));
-    starts.sort_unstable();
-    starts.dedup();
-    starts.truncate(MOST_PREFETCHED);
-    starts
 }
 
 impl Blocks {

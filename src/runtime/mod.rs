@@ -87,6 +87,10 @@ pub trait Instance {
     fn thread_name(&mut self, _tid: Pid, _memory: &dyn ProcessMemory) -> Option<String> {
         None
     }
+    /// Whether a running thread is known to be in no call that the program has made.
+    fn is_computing(&mut self, _tid: Pid, _memory: &dyn ProcessMemory) -> bool {
+        false
+    }
     /// The runtime's own lock that a thread wants.
     fn lock(
         &mut self,

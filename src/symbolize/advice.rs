@@ -77,7 +77,10 @@ fn nameless_periods(
             let module = node.module as usize;
             // Every stack starts with a stripped libc's private functions, which nobody misses.
             let is_start_up = depth > 0 && frames.len() - depth <= 3;
-            let is_plumbing = is_read && recording.modules[module].language() != Language::Native;
+            let runs_callee =
+                depth > 0 && recording.module(frames[depth - 1]).kind() == ModuleKind::Runtime;
+            let is_plumbing =
+                runs_callee || is_read && recording.modules[module].language() != Language::Native;
             let matters = !(is_plumbing || is_start_up && recording.modules[module].is_c_library());
             if matters && name.is_some_and(|name| name.nameless) && counted_for[module] != stack {
                 counted_for[module] = stack;

@@ -104,17 +104,13 @@ impl Walker {
         let end = loop {
             let segment = segments.next();
             let arrival = self.walk_native(target, &mut frame, segment.is_some(), &mut trail);
-            let Some(segment) = segment.filter(|_| arrival != Err(StackEnd::NotSampled)) else {
+            let Some(segment) =
+                segment.filter(|_| !matches!(arrival, Err(StackEnd::NotSampled | StackEnd::Root)))
+            else {
                 break arrival.err().unwrap_or(StackEnd::Root);
             };
             // The runtime's frames are kept even if the way to them is lost.
-            gap = gap.or(arrival.err().map(|end| {
-                if end.error().is_some() {
-                    end
-                } else {
-                    StackEnd::BadReturnAddress
-                }
-            }));
+            gap = gap.or(arrival.err());
             for &(address, sp) in &segment.frames {
                 trail.frames.push(address);
                 trail.extents.push(sp..sp.saturating_add(1));

@@ -48,6 +48,26 @@ pub fn fixture(name: &str) -> PathBuf {
         .join(name)
 }
 
+pub fn workload(name: &str) -> String {
+    fixture(&format!("workloads/{name}"))
+        .to_str()
+        .unwrap()
+        .to_owned()
+}
+
+/// Each version of a program that scripts/test-with-tools has installed, the oldest first.
+pub fn versions_of(program: &str) -> Vec<String> {
+    let folders = fs::read_dir(std::env::var("RUNTIMES").expect("RUNTIMES")).unwrap();
+    let folders = folders
+        .map(Result::unwrap)
+        .filter(|it| it.file_name().to_str().unwrap().starts_with(program));
+    let mut all =
+        Vec::from_iter(folders.map(|it| format!("{}/bin/{program}", it.path().display())));
+    assert!(!all.is_empty(), "{program}");
+    all.sort();
+    all
+}
+
 /// `nohup cargo test &` has these ignored. What a test starts would inherit that, but not a handler.
 fn stop_passing_on_ignored_signals() {
     let ignored = u64::from_str_radix(&status_field(std::process::id() as i32, "SigIgn"), 16);
@@ -202,6 +222,29 @@ impl Lab {
         self.stacks("out.folded")
     }
 
+    /// The last recording in another view.
+    pub fn view(&self, options: &str) -> Stacks {
+        Stacks::parse(
+            &self
+                .sampler(&format!("report out.sampler -o - {options}"))
+                .ok()
+                .stdout,
+        )
+    }
+
+    pub fn dump(&self, target: &Running, options: &str) -> String {
+        self.sampler(&format!("dump -p {} {options}", target.pid()))
+            .ok()
+            .stdout
+    }
+
+    /// The first process of a dump.
+    pub fn dumped(&self, target: &Running) -> serde_json::Value {
+        let mut dump: serde_json::Value =
+            serde_json::from_str(&self.dump(target, "--json")).unwrap();
+        dump["processes"][0].take()
+    }
+
     /// The share of the last recording in which the sampler had no CPU to look with, up to a limit.
     pub fn missed_share(&self) -> f64 {
         let stats = self.json("stats.json");
@@ -340,6 +383,38 @@ impl Stacks {
                 .iter()
                 .any(|it| it.starts_with("[unwind error") || it == "[truncated]")
         })
+    }
+
+    /// How many `inner_N` were seen. Each must have been called by the `outer_N` with its number.
+    #[track_caller]
+    pub fn generations(&self) -> usize {
+        let mut seen = std::collections::BTreeSet::new();
+        for (frames, _) in &self.0 {
+            let number = |start| {
+                frames
+                    .iter()
+                    .find_map(|it| it.split_once(start)?.1.get(..3))
+            };
+            if let Some(inner) = number("inner_") {
+                assert_eq!(number("outer_"), Some(inner), "{frames:?}");
+                seen.insert(inner);
+            }
+        }
+        seen.len()
+    }
+
+    /// The unmarked stacks whose frames of the chain are not its beginning, in order.
+    pub fn out_of_order(&self, chain: &[&str]) -> Vec<&(Vec<String>, u64)> {
+        let is_wrong = |frames: &[String]| {
+            let own = Vec::from_iter(
+                frames
+                    .iter()
+                    .map(String::as_str)
+                    .filter(|it| chain.contains(it)),
+            );
+            !chain.starts_with(&own) && !frames.iter().any(|it| it.starts_with("[unwind error"))
+        };
+        self.0.iter().filter(|it| is_wrong(&it.0)).collect()
     }
 
     /// The largest difference from the `share NAME FRACTION` lines that a workload printed.

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::lab::{Lab, Running, Stacks, fixture, status_field, wait_until};
+use crate::lab::{Lab, Running, Stacks, fixture, status_field, wait_until, workload};
 
 /// Stripped, and linked at a fixed address.
 const DEBIAN: &str = "/usr/bin/python3";
@@ -21,16 +21,7 @@ fn all_pythons() -> impl Iterator<Item = String> {
 }
 
 fn script(name: &str) -> String {
-    let path = fixture(&format!("workloads/python/{name}"));
-    path.to_str().unwrap().to_owned()
-}
-
-fn view(lab: &Lab, options: &str) -> Stacks {
-    Stacks::parse(
-        &lab.sampler(&format!("report out.sampler -o - {options}"))
-            .ok()
-            .stdout,
-    )
+    workload(&format!("python/{name}"))
 }
 
 /// Returns the dump.
@@ -141,15 +132,7 @@ fn freed_code_lends_its_name_to_no_other() {
             "-r 500",
             &format!("{} {}", python(version), script("reborn.py")),
         );
-        let mut seen = std::collections::BTreeSet::new();
-        for (frames, _) in &stacks.0 {
-            let number = |start| frames.iter().find_map(|it| it.strip_prefix(start));
-            if let Some(inner) = number("inner_") {
-                assert_eq!(number("outer_"), Some(inner), "{version}");
-                seen.insert(inner);
-            }
-        }
-        assert!(seen.len() > 50, "{version}: {seen:?}");
+        assert!(stacks.generations() > 50, "{version}");
     }
 }
 
@@ -178,14 +161,14 @@ fn a_deep_stack_reaches_its_outermost_function() {
     };
     for python in [python("3.9"), python("3.10"), DEBIAN.to_owned()] {
         lab.record("", &format!("{python} {} 300", script("deep.py")));
-        let mixed = sleeping(view(&lab, "--frames mixed"));
+        let mixed = sleeping(lab.view("--frames mixed"));
         assert_eq!((&*mixed[1], layers(&mixed)), ("<module> (deep.py)", 301));
-        let all = sleeping(view(&lab, "--no-inline"));
+        let all = sleeping(lab.view("--no-inline"));
         assert_eq!(all[1..3], ["[truncated]", "<module> (deep.py)"]);
         // With the process, two markers and the module.
         assert_eq!(all.len(), 301 + 50 + 4);
         assert_eq!(
-            sleeping(view(&lab, "--no-inline --frames native")).len(),
+            sleeping(lab.view("--no-inline --frames native")).len(),
             50 + 3
         );
     }
@@ -213,7 +196,7 @@ fn a_wait_for_the_gil_leads_to_its_holder() {
             "[lock GIL held by report-builder]",
             "crunch (gil.py)",
         ];
-        assert!(view(&lab, "--blame").count(&link) > 30, "{version}");
+        assert!(lab.view("--blame").count(&link) > 30, "{version}");
         let findings = lab.json("stats.json")["findings"].clone();
         let mut findings = findings.as_array().unwrap().iter();
         assert!(findings.any(|it| it["kind"] == "gil" && it["function"] == "crunch (gil.py)"));
@@ -350,12 +333,12 @@ fn each_view_and_export_of_a_capture_has_its_runtime_frames() {
     let [caller, callback] = ["handle_request (shop.py)", "parse_order (shop.py)"];
     let evaluator = "_PyEval_EvalFrameDefault";
     let [all, mixed, native] =
-        ["all", "mixed", "native"].map(|it| view(&lab, &format!("--frames {it}")));
+        ["all", "mixed", "native"].map(|it| lab.view(&format!("--frames {it}")));
     assert_eq!(
         (all.total(), mixed.total()),
         (native.total(), native.total())
     );
-    assert_eq!(view(&lab, ""), all);
+    assert_eq!(lab.view(""), all);
     let inside = all.count(&[evaluator, caller, "builtin_sorted", evaluator, callback]);
     assert!(inside > 10 && inside == all.count(&[callback]), "{all:?}");
     let direct = [caller, "builtin_sorted", callback];
@@ -364,7 +347,7 @@ fn each_view_and_export_of_a_capture_has_its_runtime_frames() {
         inside
     );
     assert_eq!(native.count(&[caller]), 0);
-    assert!(view(&lab, "--lines").count(&["query_stock (shop.py:15)"]) > 10);
+    assert!(lab.view("--lines").count(&["query_stock (shop.py:15)"]) > 10);
     for (format, is_mixed) in [
         ("svg", true),
         ("text", true),

@@ -88,6 +88,7 @@ impl Tracer {
 
     /// Stops a running thread that is not guarded, or arranges to look at it again.
     pub(super) fn stop_if_safe(&mut self, job: &mut Job, tid: Pid) -> Option<()> {
+        let is_computing = job.is_computing(tid);
         let (thread, safety) = (job.thread(tid)?, &mut self.tracees.get_mut(&tid)?.safety);
         let Some(request) = &mut thread.snapshots.request else {
             safety.end_recheck();
@@ -95,7 +96,11 @@ impl Tracer {
         };
         let can_guard = self.allowances.can_guard_transfers(clock::now());
         safety.sp = safety.sp.or(thread.stack.top());
-        match safety.judge(&mut thread.files, can_guard, &mut self.blocking_sockets) {
+        match safety.judge(
+            &mut thread.files,
+            (can_guard, is_computing),
+            &mut self.blocking_sockets,
+        ) {
             Verdict::Stop => {
                 safety.end_recheck();
                 request.asked_at = clock::now();

@@ -100,10 +100,11 @@ impl StopSafety {
         self.write.is_some_and(|write| write.is_certain)
     }
 
+    /// `is_computing` if its runtime has just shown it to be in its own code.
     pub fn judge(
         &mut self,
         files: &mut TaskFiles,
-        can_guard: bool,
+        (can_guard, is_computing): (bool, bool),
         sockets: &mut BlockingSockets,
     ) -> Verdict {
         if self.is_in_same_write(files) {
@@ -126,6 +127,7 @@ impl StopSafety {
         }
         let is_first = self.recheck.is_none() && !makes_transfers;
         let mut quick = is_first.then(|| QuickLook::take(files, self.sp)).flatten();
+        (quick.iter_mut()).for_each(|it| it.is_in_own_code |= is_computing);
         let is_outside =
             |history: &TransferHistory, quick: &QuickLook, has_socket: Option<bool>| {
                 let (sleeps, preemptions) = quick.status.switches();

@@ -129,6 +129,11 @@ impl Job {
         copy.runtime.is_none() && (is_news || runtime.found.is_some())
     }
 
+    pub fn is_computing(&mut self, tid: Pid) -> bool {
+        let inquiry = self.task(tid).and_then(|task| self.inquire(task));
+        inquiry.is_some_and(|it| it.instance.is_computing(it.thread.inner, &it.memory))
+    }
+
     /// Reads the name that the program knows a thread by, if that is due. A main thread keeps the
     /// kernel's, which is its process's.
     pub fn read_runtime_name(&mut self, task: Task) -> Option<()> {

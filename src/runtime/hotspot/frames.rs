@@ -27,6 +27,7 @@ pub struct Generated {
     pub cache: CodeCache,
     pub methods: Methods,
     interpreter: Range<u64>,
+    has_started: bool,
     call_stub_return: u64,
     call_stub: Function,
     interpreter_stub: Function,
@@ -45,17 +46,31 @@ pub struct Walker<'a, 'm> {
 impl Generated {
     /// `None` until the JVM has generated it.
     pub fn new(at: &Offsets, memory: &mut Reader) -> Option<Self> {
-        let queue = memory.pointer(at.interpreter, 0)?;
-        let start = memory.pointer(queue, at.queue_buffer)?;
         Some(Self {
             cache: CodeCache::new(at, memory)?,
             methods: Methods::default(),
-            interpreter: start..start.wrapping_add(memory.int(queue, at.queue_limit)? as u64),
+            interpreter: interpreter(at, memory)?,
+            has_started: false,
             call_stub_return: memory.pointer(at.call_stub_return, 0)?,
             call_stub: (Arc::new(Stub::new("call_stub")), 0),
             interpreter_stub: (Arc::new(Stub::new("Interpreter")), 0),
         })
     }
+
+    /// While it starts, the JVM gives back the room that the interpreter didn't need.
+    pub fn settle(&mut self, at: &Offsets, memory: &mut Reader) -> Option<()> {
+        if !self.has_started {
+            self.has_started = memory.int(at.thread_count, 0)? > 1;
+            self.interpreter = interpreter(at, memory)?;
+        }
+        Some(())
+    }
+}
+
+fn interpreter(at: &Offsets, memory: &mut Reader) -> Option<Range<u64>> {
+    let queue = memory.pointer(at.interpreter, 0)?;
+    let start = memory.pointer(queue, at.queue_buffer)?;
+    Some(start..start.wrapping_add(memory.int(queue, at.queue_limit)? as u64))
 }
 
 /// The frame in which a thread left Java code, if it has.
@@ -73,10 +88,20 @@ pub fn anchored(at: &Offsets, memory: &mut Reader, anchor: u64) -> Option<Frame>
 
 impl Walker<'_, '_> {
     pub fn walk(&mut self, innermost: Frame, registers: &Registers) -> RuntimeStack {
-        let (functions, callers) = match innermost.is_return {
-            true => return self.attempt(None, innermost).0,
-            false => self.interrupted(&innermost, registers).unwrap_or_default(),
-        };
+        let mut partial = None;
+        if innermost.is_return {
+            match self.attempt(None, innermost) {
+                (stack, true) => return stack,
+                (stack, false) => partial = Some(stack),
+            }
+        }
+        let (functions, callers) = self.interrupted(&innermost, registers).unwrap_or_default();
+        // A stub that calls native code may have a frame of its own kind.
+        let is_stub = functions.first().is_some_and(|it| it.0.is_stub())
+            && !self.code.interpreter.contains(&innermost.pc);
+        if let Some(partial) = partial.take_if(|it| !is_stub || it.frames.len() > 2) {
+            return partial;
+        }
         for caller in callers {
             if let (stack, true) = self.attempt(Some((&innermost, &functions)), caller) {
                 return stack;

@@ -11,7 +11,7 @@ use super::threads::Threads;
 use crate::model::Pid;
 use crate::model::record::StackEnd;
 use crate::model::runtime::RuntimeStack;
-use crate::runtime::memory::{Reader, blocks_of};
+use crate::runtime::memory::Reader;
 use crate::runtime::segments::Frame;
 use crate::runtime::{FutexWait, Instance, ProcessMemory, RuntimeLock, Standstill};
 use crate::sys::budget::Budget;
@@ -20,6 +20,7 @@ use crate::sys::clock::{self, MILLISECOND};
 const VERSIONS: [u32; 4] = [11, 17, 21, 25];
 // A `JavaThreadState`.
 const IN_NATIVE: i32 = 4;
+const IN_JAVA: i32 = 8;
 pub const BLOCKED: i32 = 10;
 /// Before 20 a sweeper frees code without a collection, but needs several rounds for that.
 const SWEEP_TIME: u64 = 50 * MILLISECOND;
@@ -141,7 +142,7 @@ impl Jvm {
             return Some(RuntimeStack::EMPTY);
         }
         if std::mem::replace(&mut last.epoch, self.code.cache.epoch) != self.code.cache.epoch {
-            memory.prefetch(&blocks_of(&last.identities));
+            memory.prefetch_at(last.identities.iter().copied());
         }
         last.identities.clear();
         let mut walker = Walker {
@@ -159,10 +160,10 @@ impl Jvm {
 
 impl Instance for HotSpot {
     fn catch_up(&mut self, memory: &dyn ProcessMemory) -> Result<(), String> {
-        if matches!(self.state, State::Running(_) | State::Unknown) {
-            return Ok(());
-        }
         let memory = &mut Reader::new(memory, &[]);
+        if let State::Running(jvm) = &mut self.state {
+            jvm.code.settle(&jvm.at, memory);
+        }
         if matches!(self.state, State::Starting)
             && let Some(Some(described)) = self
                 .budget
@@ -172,7 +173,6 @@ impl Instance for HotSpot {
             self.state = described?;
         }
         if let State::Described(tables, at) = &self.state
-            && memory.pointer(at.thread_list, 0).is_some()
             && let Some(code) = Generated::new(at, memory)
             && let Some(heap) = Heap::new(at, memory, tables)
         {
@@ -215,6 +215,14 @@ impl Instance for HotSpot {
                 heap.string(at, memory, name).filter(|it| !it.is_empty())
             },
         )
+    }
+
+    fn is_computing(&mut self, tid: Pid, memory: &dyn ProcessMemory) -> bool {
+        let state = self.with_jvm(memory, |jvm, memory| {
+            let thread = jvm.threads.find(&jvm.at, memory, tid)?;
+            memory.int(thread, jvm.at.thread_state)
+        });
+        state == Some(IN_JAVA)
     }
 
     fn lock(

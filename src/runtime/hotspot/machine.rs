@@ -21,6 +21,8 @@ const RAX: u16 = 0;
 
 /// No stub has a larger frame.
 const LARGEST_STUB_FRAME: u64 = 4096;
+/// In words, outside a frame.
+const MOST_PUSHED: u64 = 8;
 const LONGEST_PROLOGUE: u64 = 64;
 
 /// The caller of a frame that has its whole size.
@@ -68,11 +70,8 @@ pub fn callers_of_compiled(
                 | [_, 0x0f, 0x87, _, _, _, _, 0xc3]
                 | [_, 0x41, 0x85, 0x02, 0xc3, ..],
             ) => ([bare, None, None], false),
-            // A move through the stack pushes for a moment, and a poll's slow path has no frame.
-            _ => (
-                [whole, by_size(memory, frame.sp, site.frame_size + 8), bare],
-                true,
-            ),
+            // A poll's slow path has no frame.
+            _ => ([whole, bare, None], true),
         },
         (true, false) => {
             let length = frame.pc.saturating_sub(entry).min(LONGEST_PROLOGUE);
@@ -94,7 +93,14 @@ pub fn callers_of_compiled(
             ([bare, lowered, whole], false)
         }
     };
-    (callers.into_iter().flatten().collect(), is_in_body)
+    // A barrier's slow path, or a move through the stack, pushes for a moment.
+    let pushed = (1..MOST_PUSHED)
+        .filter(|_| is_in_body)
+        .map(|it| by_size(memory, frame.sp, site.frame_size + 8 * it));
+    (
+        callers.into_iter().chain(pushed).flatten().collect(),
+        is_in_body,
+    )
 }
 
 /// The same for a stub, or for the interpreter as it enters a method.
@@ -113,7 +119,36 @@ pub fn callers_of_stub(
         chained,
     ];
     callers.push(by_size(memory, frame.sp, 16));
+    // The barrier at a method's entry pushes a word before its frame pointer.
+    let behind_barrier = Frame::by_frame_pointer(memory, frame.fp.wrapping_add(8)).zip(chained);
+    callers.push(behind_barrier.map(|(it, chained)| Frame {
+        fp: chained.fp,
+        ..it
+    }));
+    for pushed in (0..MOST_PUSHED)
+        .map(|count| frame.sp.wrapping_add(8 * count))
+        .filter(|_| IS_X86)
+    {
+        let caller = frameless(
+            memory,
+            &Frame {
+                sp: pushed,
+                ..*frame
+            },
+            registers,
+        );
+        // C1 pushes the two arguments of its check for a subtype.
+        callers.extend([
+            caller,
+            caller.map(|it| Frame {
+                sp: it.sp.wrapping_add(16),
+                ..it
+            }),
+        ]);
+    }
     // Arguments are being moved, and a register has the caller's sp.
+    let saved_sp = memory.word(frame.fp.wrapping_sub(CALLER_SP_SLOT), 0);
+    callers.push(chained.zip(saved_sp).map(|(it, sp)| Frame { sp, ..it }));
     let popped =
         (registers.get(RAX).filter(|_| IS_X86)).map(|pc| Frame::returning_to(pc, 0, frame.fp));
     for sp in CALLER_SP_REGISTERS

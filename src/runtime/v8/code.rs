@@ -1,5 +1,7 @@
 //! Baseline and optimised code: from a pc to its function, and to those that are inlined there.
 
+use std::cell::OnceCell;
+use std::cmp::Ordering;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -22,7 +24,7 @@ const INLINING_SIZE: usize = 16;
 const DEEPEST_INLINING: usize = 64;
 const MOST_CACHED_BYTES: usize = 16 << 20;
 /// New code for the same function at the same address takes a collection and a compilation.
-const TRUSTED_FOR: u64 = 50 * MILLISECOND;
+const TRUSTED_FOR: u64 = 250 * MILLISECOND;
 
 pub struct Compiled {
     pub start: u64,
@@ -30,16 +32,14 @@ pub struct Compiled {
     header: u64,
     /// The addresses of its `Code`, and of that one's two tables.
     identity: [u64; 3],
-    /// `None` for baseline code, whose frame says that, and for code that is no function's.
-    pub function: Option<Arc<Function>>,
     kind: Kind,
 }
 
 enum Kind {
     /// With the function that it was first seen to run, and the positions that go with that.
-    Baseline(std::cell::OnceCell<(u64, Positions)>),
-    /// With each inlined function and the position of its call.
-    Optimised(Positions, Vec<(Arc<Function>, Position)>),
+    Baseline(OnceCell<(Arc<Function>, Positions)>),
+    /// With its function, and each inlined one with the position of its call.
+    Optimised(Arc<Function>, Positions, Vec<(Arc<Function>, Position)>),
     Other,
 }
 
@@ -86,7 +86,7 @@ impl CodeCache {
         }
         let code = Rc::new(Compiled::read(objects, functions, pc)?);
         self.bytes += 1024
-            + if let Kind::Optimised(positions, _) = &code.kind {
+            + if let Kind::Optimised(_, positions, _) = &code.kind {
                 positions.size()
             } else {
                 0
@@ -119,27 +119,31 @@ impl Compiled {
         let end = start.checked_add((memory.int(code, at.own.code_size)? as u32).into())?;
         (header < start && (start..end).contains(&pc)).then_some(())?;
         let kind = memory.int(code, at.own.code_flags)? as u64 & KIND_BITS;
-        let (function, kind) = match kind.cmp(&at.baseline_kind) {
-            std::cmp::Ordering::Less => (None, Kind::Other),
-            std::cmp::Ordering::Equal => (None, Kind::Baseline(Default::default())),
-            std::cmp::Ordering::Greater => optimised(objects, functions, code)
-                .map_or((None, Kind::Other), |it| (Some(it.0), it.1)),
+        let kind = match kind.cmp(&at.baseline_kind) {
+            Ordering::Less => Kind::Other,
+            Ordering::Equal => Kind::Baseline(OnceCell::new()),
+            Ordering::Greater => optimised(objects, functions, code).unwrap_or(Kind::Other),
         };
         Some(Self {
             start,
             end,
             header,
             identity,
-            function,
             kind,
         })
     }
 
-    fn function_id(&self) -> Option<u64> {
+    /// Only a frame tells that of baseline code.
+    pub fn function(&self) -> Option<&Arc<Function>> {
         match &self.kind {
-            Kind::Baseline(seen) => seen.get().map(|it| it.0),
-            _ => self.function.as_ref().map(|it| it.id()),
+            Kind::Baseline(seen) => seen.get().map(|it| &it.0),
+            Kind::Optimised(function, ..) => Some(function),
+            Kind::Other => None,
         }
+    }
+
+    fn function_id(&self) -> Option<u64> {
+        self.function().map(|it| it.id())
     }
 
     pub fn runs_functions(&self) -> bool {
@@ -169,11 +173,11 @@ impl Compiled {
             Vec::<segments::Function>::new(),
         );
         let mut position = match &self.kind {
-            Kind::Optimised(positions, _) => positions.at(offset),
+            Kind::Optimised(_, positions, _) => positions.at(offset),
             Kind::Baseline(seen) => {
                 let read = || {
                     (
-                        function.id(),
+                        function.clone(),
                         self.baseline_positions(objects, function)
                             .unwrap_or_default(),
                     )
@@ -182,7 +186,8 @@ impl Compiled {
             }
             Kind::Other => Position::default(),
         };
-        while let (Some(index), Kind::Optimised(_, inlinings)) = (position.inlining(), &self.kind) {
+        while let (Some(index), Kind::Optimised(.., inlinings)) = (position.inlining(), &self.kind)
+        {
             let Some((inlined, call)) = inlinings
                 .get(index)
                 .filter(|_| found.len() < DEEPEST_INLINING)
@@ -214,11 +219,7 @@ impl Compiled {
     }
 }
 
-fn optimised(
-    objects: &mut Objects,
-    functions: &mut Functions,
-    code: u64,
-) -> Option<(Arc<Function>, Kind)> {
+fn optimised(objects: &mut Objects, functions: &mut Functions, code: u64) -> Option<Kind> {
     let (at, element) = (objects.at, |index: u64| ELEMENTS + 8 * index);
     let data = objects.field(code, at.own.code_data)?.0;
     (objects.length(data)? as u64 > at.deopt_inlinings).then_some(())?;
@@ -247,5 +248,5 @@ fn optimised(
         .map_while(inlining)
         .collect();
     let positions = Positions::decode(&objects.byte_array(code, at.own.code_data + 8)?);
-    Some((function, Kind::Optimised(positions, inlinings)))
+    Some(Kind::Optimised(function, positions, inlinings))
 }

@@ -8,11 +8,11 @@ use std::sync::Arc;
 
 use super::code::{CodeCache, Compiled};
 use super::functions::{Function, Functions};
-use super::objects::Objects;
+use super::objects::{Objects, untagged};
 use crate::arch::{FP, RETURN_ADDRESS};
 use crate::model::record::StackEnd;
 use crate::model::registers::Registers;
-use crate::model::runtime::{CodeKind, NativeCode, Position, RuntimeStack};
+use crate::model::runtime::{CodeKind, MOST_FRAMES, NativeCode, Position, RuntimeStack};
 use crate::runtime::segments::{self, Frame, StackBuilder};
 use crate::sys::clock;
 
@@ -25,6 +25,9 @@ const OFFSET_SLOT: u64 = 40;
 const TARGET_SLOT: u64 = 24;
 /// Code with no frame pushes no more words than this.
 const MOST_PUSHED: usize = 8;
+const LARGEST_FRAME: u64 = 1 << 16;
+/// In blocks.
+const MOST_REFETCHED: usize = 24;
 /// By their DWARF numbers, where the interpreter has its bytecode and the offset in it.
 const INTERPRETER_REGISTERS: [u16; 2] = if cfg!(target_arch = "x86_64") {
     [12, 9]
@@ -61,7 +64,11 @@ impl Isolate {
             Err(StackEnd::NotSampled) => return None,
             _ => return Some(RuntimeStack::EMPTY),
         };
-        objects.memory.prefetch(&self.blocks);
+        // A large stack has mostly changed.
+        if self.blocks.len() <= MOST_REFETCHED {
+            objects.memory.prefetch(&self.blocks);
+        }
+        prefetch_functions(objects, Frame::at(&first));
         let mut walker = Walker {
             isolate: self,
             objects,
@@ -73,6 +80,33 @@ impl Isolate {
         objects.memory.used(&mut self.blocks);
         (outcome != Err(StackEnd::NotSampled)).then(|| stack.finish(outcome))
     }
+}
+
+/// Fetches all the frames' closures in one call, and what those share in another.
+fn prefetch_functions(objects: &mut Objects, first: Frame) {
+    let (at, memory) = (objects.at, &mut objects.memory);
+    let (mut frame, mut closures) = (first, Vec::new());
+    while let Some(kind) = memory.word(frame.fp.wrapping_sub(TYPE_SLOT), 0)
+        && (kind & 1 == 1 || !at.entry_frames.contains(&(kind >> 1)))
+        && let Some(caller) = Frame::by_frame_pointer(memory, frame.fp)
+        && caller.fp.wrapping_sub(frame.fp) < LARGEST_FRAME
+        && closures.len() < MOST_FRAMES
+    {
+        let closure = memory.word(frame.fp.wrapping_sub(FUNCTION_SLOT), 0);
+        closures.push(closure.filter(|_| kind & 1 == 1).and_then(untagged));
+        frame = caller;
+    }
+    let fields = closures
+        .iter()
+        .flatten()
+        .map(|it| it.wrapping_add(at.function_shared));
+    memory.prefetch_at(fields.clone());
+    let shared = Vec::from_iter(fields.filter_map(|it| untagged(memory.word(it, 0)?)));
+    memory.prefetch_at(
+        shared
+            .iter()
+            .flat_map(|&it| [it, it.wrapping_add(at.shared_literal)]),
+    );
 }
 
 impl Walker<'_, '_> {
@@ -166,7 +200,7 @@ impl Walker<'_, '_> {
         let Some(function) = function else {
             // A frame that is being built, or one of a builtin that V8 never looks into.
             let code = self.compiled(frame.instruction(), None);
-            let known = code.as_ref().and_then(|it| it.function.clone());
+            let known = code.as_ref().and_then(|it| it.function().cloned());
             let is_built = self.slot(frame, FUNCTION_SLOT).is_some();
             self.stack.is_torn |= is_built
                 && known.is_none()
@@ -253,7 +287,7 @@ impl Walker<'_, '_> {
         let Some(caller) = caller else {
             return Ok(frame);
         };
-        let own = code.and_then(|it| it.function.clone());
+        let own = code.and_then(|it| it.function().cloned());
         self.stack.push(
             &frame,
             &Vec::from_iter(own.map(|it| (it.clone() as _, it.start()))),

@@ -98,6 +98,7 @@ fn role(function: &str) -> NativeRole {
         "JSConstruct",
         "Baseline",
     ];
+    const OWN: [&str; 4] = ["v8::", "heap::", "cppgc::", "PushAllRegisters"];
     const CALLS: [&str; 6] = [
         "Invoke",
         "Execution::",
@@ -113,7 +114,7 @@ fn role(function: &str) -> NativeRole {
             NativeRole::Plumbing
         }
         Some(_) => NativeRole::Builtin,
-        None if !function.starts_with("v8::") => NativeRole::Library,
+        None if !OWN.iter().any(|it| function.starts_with(it)) => NativeRole::Library,
         None if function.ends_with("Heap::CollectGarbage") => NativeRole::Collector,
         None if CALLS.iter().any(|it| function.contains(it)) => NativeRole::Plumbing,
         None => NativeRole::Builtin,
