@@ -20,6 +20,7 @@ METHOD = """  Map<String, List<Integer>> m{0}(List<T> all) {{
       Collectors.groupingBy(it -> it + "{0}", Collectors.mapping(it -> it.toString().length(), Collectors.toList())));
   }}
 """
+ANY_STATUS = ["sh", "-c", '"$@"; true', "sh"]
 JAVA_FRAME = r"[a-z]\w*(?:\.[\w$<>]+){2,}"
 
 # The functions of a running thread's stack, outermost first, and its weight.
@@ -28,7 +29,7 @@ Stack = tuple[list[str], int]
 
 def record(*command: object) -> list[Stack]:
     """Both profilers watch the same run."""
-    run(SAMPLER, "run", "--mode", "cpu", "--frames", "mixed", "-o", "out.folded", "--", *command)
+    run(SAMPLER, "run", "--mode", "cpu", "--frames", "mixed", "-o", "out.folded", "--", *ANY_STATUS, *command)
     lines = (it.rsplit(" ", 1) for it in Path("out.folded").read_text().splitlines())
     return [(stack.split(";"), int(count)) for stack, count in lines]
 

@@ -76,6 +76,14 @@ impl CallFrames {
         })
     }
 
+    /// The first stretch of at least this length that lies between two entries.
+    pub fn large_gap(&self, length: u64) -> Option<Range<u64>> {
+        let pairs = self.tables.iter().flat_map(|table| table.index.windows(2));
+        let far_apart = pairs.filter(|pair| pair[1].0.saturating_sub(pair[0].0) >= length);
+        let mut gaps = far_apart.map(|pair| self.gap(pair[1].0 - 1));
+        gaps.find(|gap| gap.start > 0 && gap.end.saturating_sub(gap.start) >= length)
+    }
+
     /// For an address that no entry covers: the stretch between the entries around it.
     pub fn gap(&self, address: u64) -> Range<u64> {
         let mut gap = 0..u64::MAX;

@@ -7,6 +7,8 @@ use std::sync::{Arc, OnceLock};
 use crate::binary::{Binary, CallFrames, GoTable};
 use crate::model::runtime::CodeKind;
 
+const SMALLEST_BUILTINS: u64 = 512 << 10;
+
 /// A file and its unwind tables, shared by every process that maps it.
 pub struct Image {
     pub binary: Arc<Binary>,
@@ -17,6 +19,8 @@ pub struct Image {
 pub(super) struct Tables {
     pub call_frames: CallFrames,
     pub go: Option<GoTable>,
+    /// If the file is V8's: the code that was generated when it was built, which has no tables.
+    builtins: Range<u64>,
 }
 
 /// An executable mapping.
@@ -61,9 +65,13 @@ impl Image {
 
     /// `None` if they aren't loaded and may not be now.
     pub(super) fn tables(&self, may_load: bool) -> Option<&Tables> {
-        let load = || Tables {
-            call_frames: CallFrames::load(&self.binary),
-            go: GoTable::load(&self.binary),
+        let load = || {
+            let call_frames = CallFrames::load(&self.binary);
+            Tables {
+                builtins: call_frames.large_gap(SMALLEST_BUILTINS).unwrap_or(0..0),
+                call_frames,
+                go: GoTable::load(&self.binary),
+            }
         };
         match may_load {
             true => Some(self.tables.get_or_init(load)),
@@ -101,23 +109,13 @@ impl AddressSpace {
         }
     }
 
-    /// Whether a runtime has generated the code: now, or when it was built, as V8 does its builtins.
-    /// Those have no tables. `None` if that can't be told without loading some.
+    /// Whether a runtime has generated the code. `None` if that can't be told without loading a table.
     pub(super) fn is_generated(&self, address: u64, may_load: bool) -> Option<bool> {
-        const SMALLEST_BUILTINS: u64 = 512 << 10;
         let Some((code, Some(image))) = self.find(address).map(|it| (it, &it.image)) else {
             return Some(true);
         };
-        let (tables, linked) = (
-            &image.tables(may_load)?.call_frames,
-            address.wrapping_sub(code.bias),
-        );
-        let is_large = |gap: Range<u64>| {
-            gap.start > 0
-                && gap.end < u64::MAX
-                && gap.end.saturating_sub(gap.start) > SMALLEST_BUILTINS
-        };
-        Some(code.is_runtime && tables.find(linked).is_none() && is_large(tables.gap(linked)))
+        let builtins = &image.tables(may_load)?.builtins;
+        Some(code.is_runtime && builtins.contains(&address.wrapping_sub(code.bias)))
     }
 
     pub(super) fn find(&self, address: u64) -> Option<&CodeRange> {

@@ -393,7 +393,7 @@ impl Stacks {
             let number = |start| {
                 frames
                     .iter()
-                    .find_map(|it| it.split_once(start)?.1.get(..3))
+                    .find_map(|it| it.split_once(start)?.1.get(..3)?.parse::<u32>().ok())
             };
             if let Some(inner) = number("inner_") {
                 assert_eq!(number("outer_"), Some(inner), "{frames:?}");

@@ -277,7 +277,13 @@ fn stripped_go_and_compiled_javascript_are_named() {
             && frames.iter().any(|it| it == "node::Start")
     };
     assert!(stacks.weight(is_named) > 10, "{stacks:?}");
-    lab.record("", &format!("node {js}"))
-        .1
-        .says("--perf-basic-prof");
+    // The map names what is not read: here, the frames' generated code.
+    assert!(lab.view("--frames native").weight(is_named) > 10);
+    assert_eq!(
+        stacks.weight(|it| it
+            .iter()
+            .any(|it| it.starts_with("JS:") && it.contains("fibonacci"))
+            && it.last().is_some_and(|it| it == "fibonacci (work.js)")),
+        0
+    );
 }
