@@ -144,6 +144,8 @@ def vms() -> None:
         "C": [build("gaps"), 1],
         "Java": ["java", "Gaps"],
         "Node": ["node", PROGRAMS / "gaps.js"],
+        "Ruby": ["ruby", PROGRAMS / "gaps.rb"],
+        "PHP": ["php", PROGRAMS / "gaps.php"],
     }
     trials = {name: partial(printed, *RUN, "-r", 1000, "--", *it) for name, it in commands.items()}
     lost = rounds(trials | {f"bare {name}": partial(printed, *it) for name, it in commands.items()})

@@ -326,6 +326,8 @@ pub enum LockKind {
     /// With this and the next, the JVM has stopped all its threads. They have no owner.
     Safepoint = 4,
     Collection = 5,
+    /// Ruby's global VM lock.
+    Gvl = 6,
 }
 
 impl LockKind {
@@ -333,6 +335,7 @@ impl LockKind {
         match self {
             Self::Futex => None,
             Self::Gil => Some("GIL"),
+            Self::Gvl => Some("GVL"),
             Self::Monitor => Some("monitor"),
             Self::Synchronizer => Some("lock"),
             Self::Safepoint => Some("safepoint"),
@@ -342,7 +345,7 @@ impl LockKind {
 
     /// Whether its waiters only try again when they time out.
     pub fn is_endless(self) -> bool {
-        matches!(self, Self::Gil | Self::Monitor)
+        matches!(self, Self::Gil | Self::Gvl | Self::Monitor)
     }
 }
 
@@ -625,7 +628,10 @@ impl Symbol {
             .rsplit('/')
             .next()
             .filter(|_| !file.starts_with("node:"));
-        let name = format!("{function} ({})", short.unwrap_or(&file));
+        let name = match file.is_empty() {
+            true => function.to_owned(),
+            false => format!("{function} ({})", short.unwrap_or(&file)),
+        };
         Self { name, file, line }
     }
 

@@ -21,6 +21,8 @@ pub enum Language {
     Java = 2,
     JavaScript = 3,
     Go = 4,
+    Ruby = 5,
+    Php = 6,
 }
 
 /// A function as it was copied. Decoding it is left until no thread is held.
@@ -156,6 +158,8 @@ impl Language {
             Self::Java => "Java",
             Self::JavaScript => "JavaScript",
             Self::Go => "Go",
+            Self::Ruby => "Ruby",
+            Self::Php => "PHP",
         }
     }
 }

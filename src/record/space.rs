@@ -63,6 +63,8 @@ impl Space {
         let runtime = runtimes.iter().find(|it| it.1).map(|it| it.0.clone());
         let mut code = AddressSpace::new(ranges);
         code.has_runtime = runtime.is_some();
+        code.has_bare_frames =
+            (runtime.as_ref()).is_some_and(|it| it.layout.generates_bare_frames());
         Self {
             code: Arc::new(code),
             mappings,

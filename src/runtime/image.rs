@@ -14,9 +14,13 @@ use proptest::prelude::*;
 use proptest::sample::Index;
 use prost::Message;
 
-use super::ProcessMemory;
 use super::memory::BLOCK;
+use super::{Instance, ProcessMemory, Standstill};
 use crate::binary::Binary;
+use crate::model::Pid;
+use crate::model::record::{StackEnd, Symbol};
+use crate::model::registers::Registers;
+use crate::model::runtime::MOST_FRAMES;
 use crate::sys::maps;
 use crate::sys::memory::Remote;
 use crate::sys::proc::Task;
@@ -109,14 +113,14 @@ impl ProcessMemory for Image {
 }
 
 impl Live {
-    /// `runtime` is a folder in `RUNTIMES`, which scripts/test-with-tools fills.
+    /// `runtime` is a folder in `RUNTIMES`, which scripts/test-with-tools fills, or an absolute one.
     pub fn start(runtime: &str, program: &str, workload: &str) -> Self {
         let root = std::env::var("RUNTIMES").expect("RUNTIMES");
         let workload = fixture(&format!("workloads/{workload}"));
         let scratch = tempfile::tempdir().unwrap();
         let name = workload.file_name().unwrap();
         std::fs::copy(&workload, scratch.path().join(name)).unwrap();
-        let mut command = Command::new(format!("{root}/{runtime}/bin/{program}"));
+        let mut command = Command::new(PathBuf::from_iter([&root, runtime, "bin", program]));
         command.arg(name).current_dir(&scratch).env_clear();
         let mut child = command.stdout(Stdio::piped()).spawn().unwrap();
         let (mut out, mut image) = (
@@ -137,6 +141,21 @@ impl Live {
             let bias = binary.bias(&region.range, region.file_offset)?;
             Some((binary, bias))
         })
+    }
+
+    pub fn wait_until_in_call(&self, number: i64) {
+        let (path, start) = (
+            format!("/proc/{}/syscall", self.child.id()),
+            format!("{number} "),
+        );
+        while !std::fs::read_to_string(&path).unwrap().starts_with(&start) {
+            std::thread::yield_now();
+        }
+    }
+
+    /// Keeps what has been read so far out of the image.
+    pub fn forget_blocks(&self) {
+        self.image.borrow_mut().blocks.clear();
     }
 
     pub fn save_if_asked(&self, name: &str) {
@@ -175,6 +194,29 @@ impl Drop for Live {
         let _ = self.child.kill();
         let _ = self.child.wait();
     }
+}
+
+/// A thread's frames by name, innermost first. Checks that they are bounded and safe to print.
+pub fn stack_of(
+    instance: &mut dyn Instance,
+    tid: Pid,
+    memory: &dyn ProcessMemory,
+) -> (Vec<Symbol>, StackEnd) {
+    let stack = instance.stack(Standstill {
+        tid,
+        is_leader: true,
+        registers: &Registers::at(0),
+        copied: &[],
+        memory,
+        native: &mut NoNativeCode,
+    });
+    let stack = stack.unwrap();
+    let symbols = Vec::from_iter(stack.frames.iter().map(|it| it.code.symbol(it.instruction)));
+    assert!(symbols.len() <= MOST_FRAMES);
+    for symbol in &symbols {
+        assert!(symbol.name.len() < 20_000 && !symbol.name.contains(char::is_control));
+    }
+    (symbols, stack.end)
 }
 
 pub struct NoNativeCode;

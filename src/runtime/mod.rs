@@ -10,7 +10,10 @@ mod hotspot;
 mod image;
 mod memory;
 mod own_code;
+mod php;
+mod pthread;
 mod python;
+mod ruby;
 mod segments;
 mod v8;
 mod view;
@@ -30,7 +33,14 @@ use crate::model::record::LockKind;
 use crate::model::registers::Registers;
 use crate::model::runtime::{Language, NativeCode, Position, RuntimeStack, SuspendedTask};
 
-const RUNTIMES: [Runtime; 4] = [python::RUNTIME, hotspot::RUNTIME, v8::RUNTIME, go::RUNTIME];
+const RUNTIMES: [Runtime; 6] = [
+    python::RUNTIME,
+    hotspot::RUNTIME,
+    v8::RUNTIME,
+    ruby::RUNTIME,
+    php::RUNTIME,
+    go::RUNTIME,
+];
 
 struct Runtime {
     language: Language,
@@ -42,6 +52,8 @@ struct Runtime {
     is_library: fn(&str) -> bool,
     /// What its functions' names begin with in a perf map.
     perf_map_prefix: Option<&'static str>,
+    /// Its compiled code keeps the interpreter's frames, so it needs no names of its own.
+    jit_is_plumbing: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -66,6 +78,10 @@ pub trait Layout: Send + Sync {
     /// The function that evaluates frames, if those are not in generated code.
     fn evaluator(&self, _bias: u64) -> Range<u64> {
         0..0
+    }
+    /// Whether the code that it generates keeps only a few registers on the stack, and no frame pointer.
+    fn generates_bare_frames(&self) -> bool {
+        false
     }
     /// For a dump. The process is running. The error says why there are none.
     fn tasks(&self, _bias: u64, _memory: &dyn ProcessMemory) -> Result<Vec<SuspendedTask>, String> {
@@ -105,6 +121,8 @@ pub trait Instance {
 /// A thread that is stopped or blocked.
 pub struct Standstill<'a> {
     pub tid: Pid,
+    /// It is the first of its process.
+    pub is_leader: bool,
     pub registers: &'a Registers,
     /// Pieces of its stack.
     pub copied: &'a [(u64, Vec<u8>)],
@@ -148,10 +166,18 @@ fn defined_symbols(table: &RawSymbols) -> impl Iterator<Item = (&str, Range<u64>
     })
 }
 
+fn find_symbols<const N: usize>(table: &RawSymbols, names: [&str; N]) -> [Option<Range<u64>>; N] {
+    names.map(|name| Some(defined_symbols(table).find(|it| it.0 == name)?.1))
+}
+
 pub fn recognise(binary: &Arc<Binary>, dynamic_names: &[u8]) -> Option<Recognised> {
     RUNTIMES
         .iter()
         .find_map(|it| (it.load)(binary, dynamic_names))
+}
+
+pub fn jit_is_plumbing(language: Language) -> bool {
+    runtime_of(language).is_some_and(|it| it.jit_is_plumbing)
 }
 
 fn runtime_of(language: Language) -> Option<&'static Runtime> {

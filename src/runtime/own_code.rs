@@ -39,7 +39,7 @@ const NAMESPACES: [&str; 23] = [
     "bufio.",
     "io.",
 ];
-const TOP_LEVELS: [&str; 1] = ["<module>"];
+const TOP_LEVELS: [&str; 4] = ["<module>", "<main>", "<top (required)>", "{main}"];
 /// Functions that every stack of their kind begins with.
 const ENTRY_POINTS: [&str; 16] = [
     "_start",

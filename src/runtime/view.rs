@@ -3,7 +3,7 @@
 //! A process with a runtime has its native stacks recorded whole, since most of their frames are
 //! plumbing. They are cut to the recording's depth here, where it is known which of them count.
 
-use super::{NativeRole, RUNTIMES, runtime_of};
+use super::{NativeRole, RUNTIMES, jit_is_plumbing, runtime_of};
 use crate::model::record::{ModuleKind, Node, StackEnd};
 use crate::model::recording::Recording;
 use crate::model::runtime::Language;
@@ -73,7 +73,14 @@ impl<'a> FrameFilter<'a> {
                 {
                     Role::Duplicate
                 }
-                (kind, _) if kind == ModuleKind::Jit || node.module == 0 => Role::Generated,
+                (kind, _) if kind == ModuleKind::Jit || node.module == 0 => {
+                    let caller = recording.frames(node.parent).next();
+                    match caller.is_some_and(|it| jit_is_plumbing(recording.module(it).language()))
+                    {
+                        true => Role::Interpreter(NativeRole::Plumbing),
+                        false => Role::Generated,
+                    }
+                }
                 (_, Some(runtime)) => {
                     match function.map(|it| (runtime.role)(&it.symbols[0].name)) {
                         Some(NativeRole::Library) if node.parent == 0 => Role::Startup,

@@ -5,6 +5,7 @@ use rustc_hash::FxHashMap;
 use crate::model::record::{Module, ModuleKind, State};
 use crate::model::recording::{Recording, Span};
 use crate::model::runtime::Language;
+use crate::runtime::jit_is_plumbing;
 
 /// Less of the time than this is not worth a warning.
 const NOTABLE_PERCENT: u64 = 10;
@@ -71,7 +72,9 @@ fn nameless_periods(
     let mut counted_for = vec![0; recording.modules.len()];
     for (stack, weight) in by_stack {
         let frames: Vec<_> = recording.frames(stack).collect();
-        let is_read = (frames.iter()).any(|it| recording.module(it).kind() == ModuleKind::Runtime);
+        let outermost_read =
+            (frames.iter()).rposition(|it| recording.module(it).kind() == ModuleKind::Runtime);
+        let language = outermost_read.map(|it| recording.module(frames[it]).language());
         for (depth, node) in frames.iter().enumerate() {
             let name = recording.names.get(&(node.module, node.address));
             let module = node.module as usize;
@@ -79,8 +82,12 @@ fn nameless_periods(
             let is_start_up = depth > 0 && frames.len() - depth <= 3;
             let runs_callee =
                 depth > 0 && recording.module(frames[depth - 1]).kind() == ModuleKind::Runtime;
-            let is_plumbing =
-                runs_callee || is_read && recording.modules[module].language() != Language::Native;
+            let is_runtimes = |language| match recording.modules[module].kind() {
+                ModuleKind::Jit => jit_is_plumbing(language),
+                _ => recording.modules[module].language() != Language::Native,
+            };
+            let is_launcher = outermost_read.is_some_and(|it| depth > it);
+            let is_plumbing = runs_callee || is_launcher || language.is_some_and(is_runtimes);
             let matters = !(is_plumbing || is_start_up && recording.modules[module].is_c_library());
             if matters && name.is_some_and(|name| name.nameless) && counted_for[module] != stack {
                 counted_for[module] = stack;

@@ -41,6 +41,8 @@ pub struct AddressSpace {
     pub(super) serial: u64,
     /// Its stacks are walked beyond the usual depth.
     pub has_runtime: bool,
+    /// Its generated code keeps only a few registers on the stack.
+    pub has_bare_frames: bool,
 }
 
 /// Names a cache's entries without keeping what they came from alive.
@@ -88,6 +90,7 @@ impl AddressSpace {
             ranges,
             serial,
             has_runtime: false,
+            has_bare_frames: false,
         }
     }
 

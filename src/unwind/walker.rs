@@ -22,6 +22,8 @@ const LARGEST_FIRST_FRAME: u64 = 128;
 /// No function without a table is believed to have a larger frame.
 const LARGEST_GUESSED_FRAME: u64 = 1 << 20;
 
+/// Of generated code that only pushes registers.
+const LARGEST_BARE_FRAME: u64 = 160;
 /// Of a Go function that calls onto the system stack.
 const LARGEST_SWITCHING_FRAME: u64 = 2048;
 
@@ -261,6 +263,22 @@ impl Walker {
     ) -> Result<Cursor, StackEnd> {
         let place = match target.place(frame) {
             Some(place) => place,
+            // A runtime begins a fiber's stack with a null return address.
+            None if frame.registers.pc == 0
+                && frame.is_return
+                && frames
+                    .last()
+                    .and_then(|&it| target.space.find(it))
+                    .is_some_and(|it| it.is_runtime) =>
+            {
+                return Err(StackEnd::Root);
+            }
+            // YJIT's pages can't be executed while it writes to them.
+            None if frame.is_return && target.space.has_bare_frames => {
+                let caller = self.leave_bare_frame(target, frame)?;
+                frames.extend(caller.map(|_| frame.registers.pc.wrapping_sub(1)));
+                return caller.ok_or(StackEnd::BadReturnAddress);
+            }
             None if frame.is_return => return Err(StackEnd::BadReturnAddress),
             None => return Err(StackEnd::UnknownCode),
         };
@@ -306,6 +324,10 @@ impl Walker {
                     .is_new_thread(place, &frame.registers, target.memory) =>
             {
                 Err(StackEnd::Root)
+            }
+            Plan::Guess(rule) if target.space.has_bare_frames && place.code.image.is_none() => {
+                let caller = self.leave_bare_frame(target, frame)?;
+                caller.map_or_else(|| self.guess(target, frame, rule.as_ref()), Ok)
             }
             Plan::Guess(rule) => (self.guess(target, frame, rule.as_ref()))
                 .or_else(|end| self.find_root_above(target, frame)?.ok_or(end)),
@@ -425,6 +447,42 @@ impl Walker {
             }
         }
         Err(end)
+    }
+
+    /// Every word of such a frame has been written by it, so the first that follows an indirect call in
+    /// the runtime's file is its return address.
+    fn leave_bare_frame(
+        &mut self,
+        target: &mut Target,
+        frame: &Cursor,
+    ) -> Result<Option<Cursor>, StackEnd> {
+        let sp = frame.registers.get(SP).ok_or(StackEnd::UnknownRegister)?;
+        for slot in (sp..sp.saturating_add(LARGEST_BARE_FRAME)).step_by(8) {
+            let mut registers = Registers::at(target.memory.word(slot)?);
+            registers.set(SP, Some(slot.wrapping_add(8)));
+            // An option makes it keep a frame pointer after all.
+            registers.set(
+                FP,
+                match frame.registers.get(FP) {
+                    Some(fp) if fp.wrapping_add(8) == slot => Some(target.memory.word(fp)?),
+                    unchanged => unchanged,
+                },
+            );
+            let caller = Cursor {
+                registers,
+                is_return: true,
+                ..*frame
+            };
+            if target
+                .space
+                .find(registers.pc)
+                .is_some_and(|it| it.is_runtime)
+                && self.call_site(target, &caller)? == CallSite::Indirect
+            {
+                return Ok(Some(caller));
+            }
+        }
+        Ok(None)
     }
 
     /// The code that starts a thread never returns, so nothing ahead shows its frame. If the first

@@ -17,14 +17,12 @@ fn each_tier_has_the_lines_that_v8_gives_in_a_worker_too() {
             .into();
         expected.sort();
         wait_until("both wait", || {
-            lab.dump(&target, "")
-                .matches("FutexEmulation::Wait")
-                .count()
-                + lab
-                    .dump(&target, "--frames native")
-                    .matches("FutexEmulation::WaitJs32")
-                    .count()
-                >= 2
+            let dump = lab.dumped(&target);
+            let threads = dump["threads"].as_array().unwrap().iter();
+            let is_parked = |it: &&serde_json::Value| {
+                it["call"] == "futex" && it["frames"].to_string().contains("park (parked.js)")
+            };
+            threads.filter(is_parked).count() == 2
         });
         let (dump, mut found) = (lab.dumped(&target), Vec::new());
         for thread in dump["threads"].as_array().unwrap() {

@@ -132,7 +132,7 @@ impl<'a> Evidence<'_, 'a> {
             .is_some_and(|it| graph.family.is_child(it, own));
         match link.via {
             Via::Mutex => Some(match graph.runtime_lock(span).map(|lock| lock.kind()) {
-                Some(LockKind::Gil) => Kind::Gil,
+                Some(LockKind::Gil | LockKind::Gvl) => Kind::Gil,
                 _ => Kind::Lock,
             }),
             Via::File(end) => match (end.file.kind(), end.role()) {

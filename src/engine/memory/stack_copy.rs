@@ -54,6 +54,7 @@ pub struct StackReader<'a, M> {
 pub struct RuntimeReader<'a> {
     pub instance: &'a mut dyn Instance,
     pub tid: Pid,
+    pub is_leader: bool,
     pub memory: Remote<'a>,
 }
 
@@ -153,6 +154,7 @@ impl<M: ReadMemory> StackReader<'_, M> {
         self.prewalker.choose(self.maps.0);
         runtime.instance.stack(Standstill {
             tid: runtime.tid,
+            is_leader: runtime.is_leader,
             registers: at,
             copied: &pages.pieces,
             memory: &runtime.memory,

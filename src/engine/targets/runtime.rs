@@ -59,6 +59,7 @@ impl ProcessRuntime {
         Some(RuntimeReader {
             instance,
             tid,
+            is_leader: task.tid == task.pid,
             memory,
         })
     }

@@ -15,6 +15,7 @@ pub(super) const RUNTIME: Runtime = Runtime {
     role: |_| NativeRole::Library,
     is_library: |_| false,
     perf_map_prefix: None,
+    jit_is_plumbing: false,
 };
 
 struct Go(Arc<Binary>);

@@ -27,6 +27,7 @@ pub(super) const RUNTIME: Runtime = Runtime {
     role,
     is_library,
     perf_map_prefix: None,
+    jit_is_plumbing: false,
 };
 
 /// The link-time addresses of the variables that lead to the tables, by what follows `gHotSpotVM`.

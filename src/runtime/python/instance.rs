@@ -13,7 +13,7 @@ use crate::model::Pid;
 use crate::model::record::{LockKind, StackEnd};
 use crate::model::runtime::{Entry, RuntimeStack};
 use crate::runtime::memory::Reader;
-use crate::runtime::{FutexWait, Instance, ProcessMemory, RuntimeLock, Standstill};
+use crate::runtime::{FutexWait, Instance, ProcessMemory, RuntimeLock, Standstill, pthread};
 use crate::sys::budget::Budget;
 use crate::sys::clock::MILLISECOND;
 
@@ -143,9 +143,9 @@ impl Known {
                 .extend(threads::gil(objects, self.runtime, interpreter));
             for state in threads::states(objects, interpreter, most) {
                 if frames::innermost(objects, state.address).is_some_and(|frame| frame != 0)
-                    && let Some(tid) = threads::tid(objects, state.pthread)
+                    && let Some(tid) = pthread::tid(&mut objects.memory, state.pthread)
                 {
-                    self.is_musl = threads::is_musl(objects, state.pthread);
+                    self.is_musl = pthread::is_musl(&mut objects.memory, state.pthread);
                     self.threads
                         .entry(tid)
                         .or_default()

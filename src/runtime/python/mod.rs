@@ -30,6 +30,7 @@ pub(super) const RUNTIME: Runtime = Runtime {
     role,
     is_library,
     perf_map_prefix: Some("py::"),
+    jit_is_plumbing: false,
 };
 
 /// The start of `_PyRuntime` from 3.13 on.

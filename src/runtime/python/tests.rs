@@ -13,7 +13,7 @@ use crate::model::registers::Registers;
 use crate::model::runtime::{MOST_FRAMES, RuntimeFrame, RuntimeStack};
 use crate::runtime::image::{Image, Live, NoNativeCode};
 use crate::runtime::memory::Reader;
-use crate::runtime::{Instance, ProcessMemory, Standstill};
+use crate::runtime::{Instance, ProcessMemory, Standstill, pthread};
 
 const VERSIONS: [&str; 7] = ["3.9", "3.10", "3.11", "3.12", "3.13", "3.14", "3.14t"];
 
@@ -54,6 +54,7 @@ fn images() -> impl Iterator<Item = (Image, Offsets)> {
 fn stack(python: &mut Python, tid: Pid, memory: &dyn ProcessMemory) -> RuntimeStack {
     let stack = python.stack(Standstill {
         tid,
+        is_leader: false,
         registers: &Registers::at(0),
         copied: &[],
         memory,
@@ -174,7 +175,7 @@ fn an_impossible_chain_is_marked() {
         let objects = &mut Objects { at: &at, memory };
         let interpreter = threads::interpreters(objects, image.facts[1])[0];
         let mut states = threads::states(objects, interpreter, usize::MAX).into_iter();
-        let state = states.find(|it| threads::tid(objects, it.pthread) == Some(tid));
+        let state = states.find(|it| pthread::tid(&mut objects.memory, it.pthread) == Some(tid));
         let innermost = frames::innermost(objects, state.unwrap().address).unwrap();
         let caller = objects.memory.word(innermost, at.frame_previous).unwrap();
         for (what, field, value) in [

@@ -3,6 +3,7 @@
 use super::objects::Objects;
 use crate::arch;
 use crate::model::Pid;
+use crate::runtime::pthread;
 
 const MOST_INTERPRETERS: usize = 64;
 const MOST_THREADS: usize = 1 << 16;
@@ -44,25 +45,6 @@ pub fn states(objects: &mut Objects, interpreter: u64, most: usize) -> Vec<Threa
     addresses.into_iter().filter_map(state).collect()
 }
 
-/// Python's own copy of a thread's id is missing before 3.11, and can be stale after a fork. The C
-/// library's is always there.
-pub fn tid(objects: &mut Objects, pthread: u64) -> Option<Pid> {
-    let (in_glibc, in_musl) = arch::PTHREAD_TID;
-    let offset = if is_musl(objects, pthread) {
-        in_musl
-    } else {
-        in_glibc
-    };
-    objects.memory.int(pthread, offset)
-}
-
-/// musl's structure begins with a pointer to itself, and then has a ring of all threads. glibc's
-/// has such pointers in its first and third words on x86-64, and none on arm64.
-pub fn is_musl(objects: &mut Objects, pthread: u64) -> bool {
-    let is_self = [0, 8, 16, 24].map(|at| objects.memory.word(pthread, at) == Some(pthread));
-    is_self[0] && is_self != [true, false, true, false]
-}
-
 pub fn gil(objects: &mut Objects, runtime: u64, interpreter: u64) -> Option<u64> {
     match objects.at.minor {
         ..=11 => Some(runtime.wrapping_add(objects.at.runtime_gil)),
@@ -97,5 +79,5 @@ pub fn gil_holder(objects: &mut Objects, gil: u64) -> Option<Pid> {
     (objects.memory.int(fields, 16)? == 1).then_some(())?;
     let state = objects.memory.pointer(fields, 8)?;
     let pthread = objects.memory.pointer(state, objects.at.thread_id)?;
-    tid(objects, pthread)
+    pthread::tid(&mut objects.memory, pthread)
 }

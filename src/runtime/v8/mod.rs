@@ -27,6 +27,7 @@ pub(super) const RUNTIME: Runtime = Runtime {
     role,
     is_library,
     perf_map_prefix: None,
+    jit_is_plumbing: false,
 };
 
 struct V8 {
