@@ -1,12 +1,14 @@
 #!/usr/bin/env python3
 """Compares the sampler with V8's and HotSpot's own profilers, on tsc and javac, and times a dump of Go.
+It also counts the whole stacks of rdoc and phpcs.
 
-Run it after `cargo build --release`. It needs node, npm, a JDK and go.
+Run it after `cargo build --release`. It needs node, npm, a JDK, go, ruby and php-codesniffer.
 """
 
 import contextlib
 import json
 import re
+import shutil
 import tempfile
 import time
 from collections import Counter
@@ -42,11 +44,14 @@ def shares(stacks: Iterable[Stack]) -> dict[str, float]:
     return {name: weight / own.total() for name, weight in own.items()}
 
 
-def report(name: str, all_stacks: list[Stack], ours: Iterable[Stack], theirs: Iterable[Stack]) -> None:
-    def whole(stacks: list[Stack]) -> float:
-        broken = sum(it[1] for it in stacks if any(frame.startswith("[unwind") for frame in it[0]))
-        return 1 - broken / sum(it[1] for it in stacks)
+def whole(stacks: list[Stack]) -> float:
+    broken = sum(
+        it[1] for it in stacks if any(frame.startswith(("[unwind", "[truncated")) for frame in it[0])
+    )
+    return 1 - broken / sum(it[1] for it in stacks)
 
+
+def report(name: str, all_stacks: list[Stack], ours: Iterable[Stack], theirs: Iterable[Stack]) -> None:
     frames = sum(len(stack) * weight for stack, weight in all_stacks)
     nameless = sum(stack.count("[jit]") * weight for stack, weight in all_stacks)
     left, right = shares(ours), shares(theirs)
@@ -88,6 +93,25 @@ def javac() -> None:
     report("`javac`", stacks, (it for it in stacks if re.fullmatch(JAVA_FRAME, it[0][-1])), theirs)
 
 
+def scripts() -> None:
+    rdoc = [
+        shutil.which("rdoc"),
+        "--quiet",
+        "--force-output",
+        "--op",
+        "pages",
+        *Path("/usr/lib/ruby").glob("*/rdoc"),
+    ]
+    phpcs = [shutil.which("phpcs"), "-q", "--standard=PSR12", "/usr/share/php/PHP/CodeSniffer/src"]
+    for name, command in {
+        "`rdoc`": ["ruby", *rdoc],
+        "`rdoc`, with YJIT": ["ruby", "--yjit", *rdoc],
+        "`phpcs`": ["php", *phpcs],
+    }.items():
+        shutil.rmtree("pages", ignore_errors=True)
+        row([name, f"{whole(record(*command)):.1%}", "", ""])
+
+
 def goroutines() -> None:
     run("go", "build", "-ldflags=-s -w", ROOT / "fixtures/workloads/go/parked.go")
     with started("./parked", 100_000) as target:
@@ -101,4 +125,5 @@ with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
     table("running time", "whole stacks", "named frames", "largest difference, in points")
     tsc()
     javac()
+    scripts()
     goroutines()
