@@ -94,7 +94,7 @@ def javac() -> None:
 
 
 def scripts() -> None:
-    rdoc = [
+    rdoc: list[object] = [
         shutil.which("rdoc"),
         "--quiet",
         "--force-output",
@@ -103,11 +103,12 @@ def scripts() -> None:
         *Path("/usr/lib/ruby").glob("*/rdoc"),
     ]
     phpcs = [shutil.which("phpcs"), "-q", "--standard=PSR12", "/usr/share/php/PHP/CodeSniffer/src"]
-    for name, command in {
+    commands: dict[str, list[object]] = {
         "`rdoc`": ["ruby", *rdoc],
         "`rdoc`, with YJIT": ["ruby", "--yjit", *rdoc],
         "`phpcs`": ["php", *phpcs],
-    }.items():
+    }
+    for name, command in commands.items():
         shutil.rmtree("pages", ignore_errors=True)
         row([name, f"{whole(record(*command)):.1%}", "", ""])
 

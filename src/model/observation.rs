@@ -177,6 +177,8 @@ pub struct StackCopy {
     pub runtime: Option<RuntimeStack>,
     /// Nothing has checked that this is enough, so a [`Retake`] could do better.
     pub is_unchecked: bool,
+    /// The kernel made it while the thread ran, so a runtime could not be asked.
+    pub is_from_kernel: bool,
 }
 
 impl StackCopy {
@@ -187,6 +189,7 @@ impl StackCopy {
             kernel_frames: Vec::new(),
             runtime: None,
             is_unchecked: false,
+            is_from_kernel: false,
         }
     }
 

@@ -10,7 +10,7 @@ use crate::model::Pid;
 use crate::model::record::{Name, Record, Sink, StackEnd, Symbol, Task};
 use crate::model::runtime::{RuntimeFrame, RuntimeStack};
 use crate::runtime::Loaded;
-use crate::unwind::Walk;
+use crate::unwind::{AddressSpace, Walk};
 
 /// Beyond this, places get new numbers, which costs some bytes of file instead of memory.
 const MOST_PLACES: usize = 200_000;
@@ -53,20 +53,24 @@ impl RuntimeNames {
 }
 
 impl<S: Sink> Recorder<S> {
-    /// Adds a runtime's frames to a stack whose last frames are those of the walk.
+    /// Adds a runtime's frames to a stack whose last frames are those of the walk. `unread` is
+    /// given if any generated code in that walk should have had frames.
     pub(super) fn merge(
         &mut self,
         unwound: &mut Unwound,
         walk: &Walk,
-        runtime: &Loaded,
-        stack: &RuntimeStack,
+        (runtime, stack): (&Loaded, &RuntimeStack),
+        unread: Option<&AddressSpace>,
     ) {
         let (evaluator, is_sound) = (
             runtime.layout.evaluator(runtime.bias),
             walk.end.error().is_none(),
         );
         if stack.frames.is_empty() {
-            let is_in_evaluator = |address: &u64| evaluator.contains(address);
+            let is_in_evaluator = |&address: &u64| match unread.filter(|_| evaluator.is_empty()) {
+                Some(code) => code.is_generated(address, true) == Some(true),
+                None => evaluator.contains(&address),
+            };
             unwound.end = match stack.end {
                 _ if !is_sound => walk.end,
                 StackEnd::RuntimeTorn => stack.end,

@@ -109,7 +109,10 @@ impl<S: Sink> Recorder<S> {
                 .runtime
                 .as_ref()
                 .unwrap_or(const { &RuntimeStack::NOT_READ });
-            self.merge(&mut unwound, &walk, &runtime, stack);
+            // Under perf, generated code keeps the names of a perf map.
+            let is_unread = !copy.is_from_kernel && stack.segments.is_empty();
+            let code = Some(space.code.clone()).filter(|_| is_unread);
+            self.merge(&mut unwound, &walk, (&runtime, stack), code.as_deref());
         }
         Some(unwound)
     }

@@ -156,9 +156,16 @@ impl Standstill<'_> {
     }
 }
 
-/// Each name that a table defines, with its link-time addresses.
-fn defined_symbols(table: &RawSymbols) -> impl Iterator<Item = (&str, Range<u64>)> {
-    let defined = table.entries.iter().filter(|it| it.st_shndx.get(LE).0 != 0);
+/// Each name with this beginning that a table defines, with its link-time addresses. Only the
+/// beginnings of the others are read, since Node has half a million.
+fn defined_symbols<'t>(
+    table: &'t RawSymbols,
+    prefix: &str,
+) -> impl Iterator<Item = (&'t str, Range<u64>)> {
+    let defined = table.entries.iter().filter(move |it| {
+        let name = table.strings.get(it.st_name.get(LE) as usize..);
+        it.st_shndx.get(LE).0 != 0 && name.is_some_and(|it| it.starts_with(prefix.as_bytes()))
+    });
     defined.filter_map(|entry| {
         let start = entry.st_value.get(LE);
         let range = start..start.saturating_add(entry.st_size.get(LE));
@@ -167,7 +174,7 @@ fn defined_symbols(table: &RawSymbols) -> impl Iterator<Item = (&str, Range<u64>
 }
 
 fn find_symbols<const N: usize>(table: &RawSymbols, names: [&str; N]) -> [Option<Range<u64>>; N] {
-    names.map(|name| Some(defined_symbols(table).find(|it| it.0 == name)?.1))
+    names.map(|name| Some(defined_symbols(table, name).find(|it| it.0 == name)?.1))
 }
 
 pub fn recognise(binary: &Arc<Binary>, dynamic_names: &[u8]) -> Option<Recognised> {

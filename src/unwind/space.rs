@@ -113,7 +113,7 @@ impl AddressSpace {
     }
 
     /// Whether a runtime has generated the code. `None` if that can't be told without loading a table.
-    pub(super) fn is_generated(&self, address: u64, may_load: bool) -> Option<bool> {
+    pub fn is_generated(&self, address: u64, may_load: bool) -> Option<bool> {
         let Some((code, Some(image))) = self.find(address).map(|it| (it, &it.image)) else {
             return Some(true);
         };

@@ -130,6 +130,7 @@ fn parse_stack(mut fields: Fields) -> Option<Box<StackCopy>> {
         .get(..fields.word()? as usize)
         .filter(|stack| !stack.is_empty())?;
     let mut copy = StackCopy::new(registers, vec![(registers.get(SP)?, filled.to_vec())]);
+    copy.is_from_kernel = true;
     (copy.kernel_frames, copy.is_unchecked) = (kernel_frames, true);
     // By now they are those of another moment.
     copy.runtime = Some(RuntimeStack::NOT_READ);

@@ -47,7 +47,7 @@ impl Layout for Exports {
 fn load(binary: &Arc<Binary>, dynamic_names: &[u8]) -> Option<Recognised> {
     memchr::memmem::find(dynamic_names, b"gHotSpotVMStructs\0")?;
     let table = RawSymbols::dynamic(binary)?;
-    let exports = defined_symbols(&table)
+    let exports = defined_symbols(&table, "gHotSpotVM")
         .filter_map(|(name, at)| Some((name.strip_prefix("gHotSpotVM")?.to_owned(), at.start)));
     let exports = FxHashMap::from_iter(exports);
     (exports.contains_key("Structs")).then(|| Ok(Arc::new(Exports(Arc::new(exports))) as _))

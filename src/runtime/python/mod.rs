@@ -84,8 +84,7 @@ fn load(binary: &Arc<Binary>, dynamic_names: &[u8]) -> Option<Recognised> {
 
 /// Those that the file defines.
 fn python_symbols(table: RawSymbols) -> FxHashMap<String, Range<u64>> {
-    let symbols =
-        defined_symbols(&table).filter(|it| it.0.starts_with("Py") || it.0.starts_with("_Py"));
+    let symbols = defined_symbols(&table, "Py").chain(defined_symbols(&table, "_Py"));
     symbols
         .map(|(name, range)| (name.to_owned(), range))
         .collect()

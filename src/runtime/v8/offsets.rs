@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 
 use crate::binary::bytes::u32_at;
 use crate::binary::{Binary, RawSymbols};
-use crate::runtime::defined_symbols;
+use crate::runtime::{defined_symbols, find_symbols};
 
 const VERSION: &str = "_ZN2v88internal7Version";
 const BYTECODE_SIZES: &str = "_ZN2v88internal11interpreter9Bytecodes14kBytecodeSizesE";
@@ -78,8 +78,7 @@ impl Offsets {
                 .nth(usize::from(name.starts_with("v8dbg_class_")))
                 .map_or(name.len(), |it| it.0)
         };
-        let wanted = defined_symbols(&table)
-            .filter(|it| it.0.starts_with("v8dbg_") || it.0.starts_with(VERSION));
+        let wanted = defined_symbols(&table, "v8dbg_").chain(defined_symbols(&table, VERSION));
         let addresses =
             FxHashMap::from_iter(wanted.map(|(name, at)| (&name[..key(name)], at.start)));
         // One that is 0 has no bytes in the file.
@@ -161,6 +160,7 @@ impl Offsets {
 }
 
 fn bytecode_sizes(binary: &Binary, table: &RawSymbols) -> Option<Vec<u8>> {
-    let (_, at) = defined_symbols(table).find(|it| it.0 == BYTECODE_SIZES)?;
+    let [at] = find_symbols(table, [BYTECODE_SIZES]);
+    let at = at?;
     binary.read_address(at.start, (at.end - at.start).min(3 * 256))
 }
