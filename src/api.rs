@@ -107,17 +107,15 @@ impl Capture {
 
     fn new(named: Named) -> Self {
         let mut warnings = Vec::from_iter(named.reader.warning().filter(|_| !named.is_live));
-        let recording = named.reader.into_recording();
-        warnings.extend(
-            recording
-                .spans
-                .is_empty()
-                .then(|| "the recording holds no samples".to_owned()),
-        );
-        warnings.extend(recording.costs.disturbance_warnings());
-        warnings.extend(recording.warnings.iter().cloned().chain(named.warnings));
+        let (about_names, input) = (named.warnings.clone(), named.into_input());
+        if let Some(recording) = input.recording() {
+            let is_empty = recording.spans.is_empty();
+            warnings.extend(is_empty.then(|| "the recording holds no samples".to_owned()));
+            warnings.extend(recording.costs.disturbance_warnings());
+            warnings.extend(recording.warnings.iter().cloned().chain(about_names));
+        }
         Self {
-            inputs: [Input::Recording(recording)],
+            inputs: [input],
             warnings,
         }
     }
@@ -128,7 +126,7 @@ impl Capture {
     }
 
     /// Writes the profile in a format of `sampler report --format` other than `capture`, such as
-    /// `svg`, `folded`, `text` or `pprof`.
+    /// `svg`, `html`, `folded`, `text` or `pprof`.
     pub fn write(&self, format: &str, out: &mut dyn Write) -> Result<(), Error> {
         described(|| {
             let format = Format::named(format).with_context(|| {

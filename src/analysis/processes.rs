@@ -11,6 +11,10 @@ use crate::waits::{Moment, WaitGraph};
 
 /// One program in one process.
 pub struct ProcessTime {
+    /// Its place among the profile's graphs, and its id in that recording.
+    pub id: (usize, u32),
+    /// From its first sample in the view to the end of its last.
+    pub ticks: Range<Tick>,
     pub pid: Pid,
     /// Its command line or title in the middle of its time, shortened.
     pub command: String,
@@ -26,7 +30,7 @@ pub struct ProcessTime {
 /// Those with samples in the view's time, the greatest CPU time first.
 pub fn processes(profile: &Profile) -> Vec<ProcessTime> {
     let mut all = Vec::new();
-    for graph in &profile.graphs {
+    for (place, graph) in profile.graphs.iter().enumerate() {
         let (recording, window) = (graph.recording, profile.view.window(graph.recording));
         let mut peaks = vec![None; recording.processes.len()];
         for counter in
@@ -37,7 +41,7 @@ pub fn processes(profile: &Profile) -> Vec<ProcessTime> {
         }
         let measured = (0..)
             .zip(peaks)
-            .map(|(id, peak)| measure(graph, id, &window, peak));
+            .map(|(id, peak)| measure(graph, (place, id), &window, peak));
         all.extend(measured.filter(|it| it.wall_ns > 0));
     }
     all.sort_by_key(|it| Reverse((it.on_cpu_ns, it.wall_ns)));
@@ -46,7 +50,7 @@ pub fn processes(profile: &Profile) -> Vec<ProcessTime> {
 
 fn measure(
     graph: &WaitGraph,
-    process: u32,
+    id @ (_, process): (usize, u32),
     window: &Range<Tick>,
     peak_bytes: Option<u64>,
 ) -> ProcessTime {
@@ -70,12 +74,16 @@ fn measure(
         }
     }
     let middle = (alive.first().zip(alive.last())).map_or(0, |(a, b)| a.start.midpoint(b.end));
+    let extent = alive.iter().filter(|it| !it.is_empty()).cloned();
+    let ticks = extent.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end));
     let time = |periods: u64| periods.saturating_mul(graph.recording.header.period_ns);
     let (wall, all_running) = (
         covered(alive),
         running.iter().map(|it| it.len() as u64).sum::<u64>(),
     );
     ProcessTime {
+        id,
+        ticks: ticks.unwrap_or_default(),
         pid: graph.recording.processes[process as usize].pid,
         command: graph
             .family

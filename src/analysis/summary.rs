@@ -77,9 +77,9 @@ struct Ring {
 }
 
 impl Summary {
-    pub fn measure(&mut self, inputs: &[Input], profile: &Profile) {
+    pub fn measure(&mut self, profile: &Profile) {
         let mut advice = Vec::new();
-        for input in inputs {
+        for input in profile.inputs {
             if let Input::Recording(recording) = input {
                 self.max_depth = self.max_depth.max(recording.header.max_depth);
                 self.add_costs(recording);
@@ -253,8 +253,19 @@ impl Summary {
 
     /// What comes before the warnings.
     pub fn headlines(&self) -> Vec<String> {
+        let findings = self.findings.iter().map(|finding| finding.text.clone());
+        findings.chain(self.extent()).collect()
+    }
+
+    /// Whether some input is a recording of our own.
+    pub fn is_recorded(&self) -> bool {
+        !self.engine.is_empty()
+    }
+
+    /// How much was recorded, and at what cost.
+    pub fn extent(&self) -> Vec<String> {
         let samples = counted(self.samples, "sample");
-        if self.engine.is_empty() {
+        if !self.is_recorded() {
             return vec![samples];
         }
         let processes = if self.processes == 1 {
@@ -268,12 +279,11 @@ impl Summary {
         };
         let (time, threads) = (duration(self.duration_ns), counted(self.threads, "thread"));
         let missed = counted(self.missed_ticks, "missed tick");
-        let findings = self.findings.iter().map(|finding| finding.text.clone());
         let extent = format!(
             "{time}, {} {processes}, {threads}: {samples}{whole}",
             self.processes
         );
-        Vec::from_iter(findings.chain([extent, format!("{missed}; {}", self.pauses())]))
+        vec![extent, format!("{missed}; {}", self.pauses())]
     }
 
     /// At most three. Each change to a target's results is in one of them.

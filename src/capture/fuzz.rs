@@ -10,7 +10,8 @@ use prost::encoding::{self, WireType};
 
 use super::Reader;
 use super::chunk::{self, HEADER_SIZE, Header, PREAMBLE_SIZE};
-use crate::export::Format;
+use crate::analysis::diff::{Comparison, Measure, Terms};
+use crate::export::{DiffFormat, Format};
 use crate::profile::{Audience, GroupBy, Input, Mode, Profile, View};
 use crate::symbolize::{self, Symbolizer};
 
@@ -122,7 +123,13 @@ fn no_records_make_a_report_panic() {
         for format in Format::ALL {
             // A refusal, or more output than there is room for, is no fault.
             let _ = format.write(&profile, false, &mut &mut room[..]);
-            let _ = format.write_diff(&profile, &profile, false, &mut &mut room[..]);
+        }
+        let by = random.choice([Measure::Share, Measure::Time]);
+        let terms = Terms { by, limit: None };
+        let comparison = Comparison::new([&inputs[..1], &inputs], &profile.view, terms);
+        let formats = Format::ALL.iter().copied().filter_map(DiffFormat::of);
+        for format in formats.chain([DiffFormat::JSON]) {
+            let _ = format.write(&comparison, false, &mut &mut room[..]);
         }
     }
     assert!(with_samples > rounds / 2, "{with_samples}");

@@ -10,6 +10,7 @@ use clap::{Args, Parser, Subcommand, ValueEnum, ValueHint, value_parser};
 use regex::Regex;
 
 use super::{Usage, as_usage, terminal, values};
+use crate::analysis::diff::{Limit, Measure, Terms};
 use crate::engine::targets::Selection;
 use crate::model::{MOST_DEPTH, Pid};
 use crate::profile::{GroupBy, Mode, View};
@@ -48,9 +49,11 @@ pub enum Command {
     /// Ends on --duration, Ctrl-C, SIGTERM, SIGHUP or the last target's exit, and always writes its
     /// files. SIGUSR1 writes the outputs so far, and SIGUSR2 switches sampling on and off.
     Attach(Attach),
-    /// Show captures or folded stacks again, in any view or format
+    /// Show captures or other profilers' files, in any view or format
     Report(Report),
-    /// Show what changed between two profiles
+    /// Show what changed between two profiles, or fail if the time grew
+    ///
+    /// Exits with 3 if --fail-above is exceeded. Writes .svg, .html, .txt, .folded or .json.
     Diff(Diff),
     /// Print every thread's stack and wait once, and find deadlocks
     Dump(Dump),
@@ -87,7 +90,7 @@ pub struct Attach {
 
 #[derive(Args)]
 pub struct Report {
-    /// Captures or folded stacks; several are merged, and - is standard input
+    /// Captures, pprof, perf script text or folded stacks; several are merged, and - is standard input
     #[arg(required = true, value_name = "CAPTURE")]
     pub inputs: Vec<PathBuf>,
     #[command(flatten)]
@@ -99,11 +102,18 @@ pub struct Report {
 }
 
 #[derive(Args)]
+#[command(mut_arg("format", |it| it.value_parser(diff_format_names())))]
 pub struct Diff {
-    /// A capture or folded stacks
+    /// A profile, or a folder with one for each of several runs
     pub before: PathBuf,
-    /// A capture or folded stacks
+    /// The same, after the change
     pub after: PathBuf,
+    /// Compare each frame's share of the total, or its seconds [default: share]
+    #[arg(long, value_name = "WHAT")]
+    by: Option<MeasureName>,
+    /// Exit with 3 if the time grew by more than this, as in 10% or 200ms, and by more than the noise
+    #[arg(long, value_name = "LIMIT", value_parser = values::limit)]
+    fail_above: Option<Limit>,
     #[command(flatten)]
     pub output: Output,
     #[command(flatten)]
@@ -221,7 +231,7 @@ pub struct Sampling {
 pub struct Output {
     /// Where to write; repeatable, and - is standard output [default: flamegraph.svg]
     ///
-    /// The ending picks the format: .svg, .folded, .txt, .sampler (the capture), .markup, .pb.gz
+    /// The ending picks the format: .svg, .html, .folded, .txt, .sampler (the capture), .markup, .pb.gz
     /// (pprof), .speedscope.json, .firefox.json[.gz], .trace.json (Chrome), .pftrace (Perfetto)
     /// or .syscap (Sysprof).
     #[arg(short, long = "output", value_name = "FILE")]
@@ -365,6 +375,16 @@ enum FramesName {
     Native,
 }
 
+#[derive(Clone, Copy, ValueEnum)]
+enum MeasureName {
+    Share,
+    Time,
+}
+
+fn diff_format_names() -> PossibleValuesParser {
+    PossibleValuesParser::new(products::format_names().into_iter().chain([products::JSON]))
+}
+
 fn up_to(most: u32) -> clap::builder::RangedI64ValueParser<u32> {
     value_parser!(u32).range(1..=i64::from(most))
 }
@@ -387,6 +407,51 @@ impl Target {
 impl Output {
     pub fn products(&self, owns_stdout: bool) -> Result<Vec<Product>, Usage> {
         products::plan(&self.outputs, self.format.as_deref(), owns_stdout).map_err(as_usage)
+    }
+}
+
+impl Diff {
+    pub fn terms(&self) -> Result<Terms, Usage> {
+        let by = match (self.by, self.fail_above) {
+            (Some(MeasureName::Share), Some(_)) => {
+                return Err(Usage(
+                    "--fail-above compares times; leave out --by share".to_owned(),
+                ));
+            }
+            (Some(MeasureName::Share), None) => Some(Measure::Share),
+            (Some(MeasureName::Time), _) | (None, Some(_)) => Some(Measure::Time),
+            (None, None) => None,
+        };
+        Ok(Terms {
+            by,
+            limit: self.fail_above,
+        })
+    }
+
+    /// An ending of `.json` that is no other format's means a diff's own JSON.
+    pub fn products(&self) -> Result<Vec<Product>, Usage> {
+        let Output {
+            outputs, format, ..
+        } = &self.output;
+        let mut products = Vec::new();
+        for path in outputs {
+            let is_json = path
+                .extension()
+                .is_some_and(|it| it.eq_ignore_ascii_case("json"));
+            let format = format.as_deref().or(is_json.then_some(products::JSON));
+            let planned =
+                products::plan(std::slice::from_ref(path), format, true).map_err(as_usage)?;
+            products.extend(
+                planned
+                    .into_iter()
+                    .filter(|it| !products.contains(it))
+                    .collect::<Vec<_>>(),
+            );
+        }
+        match products.is_empty() {
+            true => self.output.products(true),
+            false => Ok(products),
+        }
     }
 }
 

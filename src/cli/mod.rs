@@ -1,6 +1,7 @@
 //! The `sampler` command.
 
 mod args;
+mod diff;
 mod doctor;
 mod dump;
 mod publisher;
@@ -64,10 +65,10 @@ pub fn main() -> ExitCode {
 fn execute(command: Command) -> Result<ExitCode> {
     match command {
         Command::Run(arguments) => return record::run(arguments),
+        Command::Diff(arguments) => return diff::diff(arguments),
         Command::Doctor { pid } => return doctor::doctor(pid),
         Command::Attach(arguments) => record::attach(arguments)?,
         Command::Report(arguments) => report::report(arguments)?,
-        Command::Diff(arguments) => report::diff(arguments)?,
         Command::Dump(arguments) => dump::dump(arguments)?,
         Command::Top(arguments) => top::top(arguments)?,
         Command::Completions { shell } => {

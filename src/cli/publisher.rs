@@ -69,11 +69,11 @@ impl Publisher {
         let mut written_files = Vec::new();
         let first_format = products.iter().find_map(|product| match product.content {
             Content::Export(format) => Some(format),
-            Content::Capture => None,
+            Content::Capture | Content::Json => None,
         });
         let first_view = first_format.map_or(self.view.clone(), |it| it.view(&self.view));
         let mut profile = Profile::build(inputs, &first_view);
-        summary.measure(inputs, &profile);
+        summary.measure(&profile);
         for Product {
             content,
             destination,
@@ -88,7 +88,7 @@ impl Publisher {
                 (Content::Capture, Some(file)) => {
                     destination.write_private(|out| files::copy_whole(file, out))
                 }
-                (Content::Capture, None) => continue,
+                (Content::Capture, None) | (Content::Json, _) => continue,
             };
             if self.note(written) && *destination != Destination::Stdout {
                 summary.files.push(destination.to_string());

@@ -1,22 +1,20 @@
-//! `sampler report` and `sampler diff`.
+//! `sampler report`, and the reading of files that it shares with `diff`.
 
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::slice;
 use std::sync::Arc;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use nix::sys::signal::Signal;
 
-use super::args::{Diff, Report};
+use super::args::Report;
 use super::publisher::Publisher;
 use super::{Usage, terminal};
 use crate::analysis::Summary;
-use crate::export::Format;
-use crate::profile::{Input, Profile, View};
+use crate::profile::Input;
 use crate::session;
-use crate::session::destination::{self, Destination};
+use crate::session::destination;
 use crate::session::products::{Content, Product};
 use crate::symbolize::Symbolizer;
 use crate::sys::{files, inbox, signals};
@@ -53,72 +51,15 @@ pub fn report(arguments: Report) -> Result<()> {
         .map(|path| loader.load(path))
         .collect::<Result<Vec<_>>>()?;
     ensure!(
-        !wants_capture || matches!(inputs[..], [Input::Recording(_)]),
+        !wants_capture || inputs[0].recording().is_some_and(|it| !it.is_imported),
         one_capture()
     );
     publisher.publish(&inputs, loader.copy.as_deref(), &products, loader.summary);
     publisher.finish()
 }
 
-pub fn diff(arguments: Diff) -> Result<()> {
-    tidy_when_ended()?;
-    let Diff {
-        before,
-        after,
-        output,
-        view,
-    } = arguments;
-    let products = output.products(true)?;
-    let mut formats = Vec::new();
-    for product in &products {
-        match product.content {
-            Content::Export(format) if format.can_diff() => formats.push(format),
-            _ => bail!(Usage(
-                "a diff can be written as .svg, .txt or .folded".to_owned()
-            )),
-        }
-        product.destination.check()?;
-    }
-    refuse_to_overwrite(&[before.clone(), after.clone()], &products, None)?;
-    let (mut loader, view) = (
-        Loader::new(view.debug.symbolizer()?, output.quiet),
-        view.view()?,
-    );
-    let inputs = [loader.load(&before)?, loader.load(&after)?];
-    let build = |format: &Format| {
-        let frames = Some(format.view(&view).frames());
-        let view = View {
-            frames,
-            ..view.clone()
-        };
-        (inputs.each_ref()).map(|input| Profile::build(slice::from_ref(input), &view))
-    };
-    let [mut before, mut after] = build(&formats[0]);
-    for (format, Product { destination, .. }) in formats.iter().zip(&products) {
-        if format.view(&view).frames() != before.view.frames() {
-            [before, after] = build(format);
-        }
-        terminal::show_writing(destination);
-        destination.write(|out| format.write_diff(&before, &after, destination.is_gzip(), out))?;
-        if !output.quiet && *destination != Destination::Stdout {
-            terminal::say(&format!("Wrote {destination}"));
-        }
-    }
-    (before.emptiness.iter().chain(&after.emptiness)).for_each(|it| terminal::warn(it));
-    let warnings = loader
-        .summary
-        .warnings
-        .iter()
-        .chain(before.warnings())
-        .chain(after.warnings());
-    warnings
-        .filter(|_| !output.quiet)
-        .for_each(|warning| terminal::warn(warning));
-    Ok(())
-}
-
 /// A capture may be written over itself, which only adds names.
-fn refuse_to_overwrite(
+pub fn refuse_to_overwrite(
     inputs: &[PathBuf],
     products: &[Product],
     stats: Option<&Path>,
@@ -144,15 +85,15 @@ fn refuse_to_overwrite(
     Ok(())
 }
 
-struct Loader {
+pub struct Loader {
     symbolizer: Symbolizer,
-    summary: Summary,
+    pub summary: Summary,
     /// Where to put a complete copy of the capture that is loaded.
     copy: Option<Arc<File>>,
 }
 
 impl Loader {
-    fn new(symbolizer: Symbolizer, quiet: bool) -> Self {
+    pub fn new(symbolizer: Symbolizer, quiet: bool) -> Self {
         if !quiet {
             terminal::allow_progress();
         }
@@ -164,7 +105,7 @@ impl Loader {
         }
     }
 
-    fn load(&mut self, path: &Path) -> Result<Input> {
+    pub fn load(&mut self, path: &Path) -> Result<Input> {
         let (names, copy) = (&mut self.symbolizer, self.copy.clone());
         let loaded = session::load(path, names, copy, &mut terminal::progress)?;
         // Even --quiet doesn't hide that the profile is not all there.
@@ -175,7 +116,7 @@ impl Loader {
 }
 
 /// Has Ctrl-C, SIGTERM and SIGHUP leave no temporary file. Must be called before there are threads.
-fn tidy_when_ended() -> Result<()> {
+pub fn tidy_when_ended() -> Result<()> {
     inbox::before_being_ended(destination::remove_unfinished_file)?;
     // ctrlc would install its handler even over an inherited wish to ignore the signal.
     if !signals::given().ignored.contains(Signal::SIGINT) {

@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use regex::Regex;
 
+use crate::analysis::diff::Limit;
+
 const UNITS: [(&str, f64); 6] = [
     ("ms", 1e-3),
     ("s", 1.0),
@@ -36,6 +38,19 @@ pub fn positive_time(text: &str) -> Result<Duration, String> {
     (!time.is_zero())
         .then_some(time)
         .ok_or("the time must be more than zero".to_owned())
+}
+
+/// A bare number is refused, since it could mean either.
+pub fn limit(text: &str) -> Result<Limit, String> {
+    let text = text.trim().trim_start_matches('+');
+    let limit = match text.strip_suffix('%') {
+        Some(number) => (number.trim_end().parse().ok())
+            .filter(|it| (0.0..=1e9).contains(it))
+            .map(Limit::Percent),
+        None if text.ends_with(char::is_alphabetic) => time(text).ok().map(Limit::Time),
+        None => None,
+    };
+    limit.ok_or("give a share such as 10% or 2.5%, or a time such as 200ms or 3s".to_owned())
 }
 
 pub fn ring_pages(text: &str) -> Result<usize, String> {
@@ -82,6 +97,15 @@ mod tests {
                 Ok(Duration::from_millis(milliseconds)),
                 "{text}"
             );
+        }
+    }
+
+    #[test]
+    fn a_limit_needs_its_unit() {
+        assert_eq!(limit(" +2.5 %"), Ok(Limit::Percent(2.5)));
+        assert_eq!(limit("200ms"), Ok(Limit::Time(Duration::from_millis(200))));
+        for text in ["10", "%", "-5%", "nan%", "inf%", "2,5%", "fast"] {
+            assert!(limit(text).is_err(), "{text}");
         }
     }
 

@@ -84,7 +84,7 @@ impl<'p> Tables<'p> {
             FrameKind::User => 1,
             FrameKind::Kernel => 2,
             FrameKind::Wait => 3,
-            FrameKind::Marker => 0,
+            FrameKind::End | FrameKind::Marker => 0,
         }
     }
 

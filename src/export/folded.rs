@@ -3,6 +3,7 @@
 use std::io::{self, Write};
 
 use super::Format;
+use crate::analysis::diff::Comparison;
 use crate::profile::{Profile, Tree};
 
 pub const FORMAT: Format = Format {
@@ -19,11 +20,13 @@ fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
     })
 }
 
-/// Two counts a line, as flamegraph.pl takes them. The first is scaled to the second's total.
-fn write_diff(before: &Profile, after: &Profile, out: &mut dyn Write) -> io::Result<()> {
-    let mut tree = Tree::plain();
+/// Two counts a line, as flamegraph.pl takes them. The first is scaled to the second's total,
+/// or by time, to the second's rate and number of runs.
+fn write_diff(comparison: &Comparison, out: &mut dyn Write) -> io::Result<()> {
+    let (mut tree, [before, after]) = (Tree::plain(), &comparison.sides);
     let (old, new) = (tree.add(before), tree.add(after));
     let scale = match (before.total(), after.total()) {
+        _ if comparison.is_by_time() => comparison.scales()[0] / comparison.scales()[1],
         (0, _) | (_, 0) => 1.0,
         (before, after) => after as f64 / before as f64,
     };

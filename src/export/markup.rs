@@ -20,8 +20,8 @@ pub const FORMAT: Format = Format {
 fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
     let mut filters = FxHashMap::default();
     for process in &profile.timeline.processes {
-        let Some(recording) = process.recording else {
-            let problem = "markup needs addresses, which folded stacks lack; give the capture";
+        let Some(recording) = process.recording.filter(|it| !it.is_imported) else {
+            let problem = "markup needs addresses, which folded stacks and other imports lack; give the capture";
             return Err(io::Error::other(problem));
         };
         let filter = (filters.entry(std::ptr::from_ref(recording)))

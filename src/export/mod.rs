@@ -6,17 +6,19 @@ mod firefox;
 mod firefox_tables;
 mod flame;
 mod folded;
+mod json_diff;
 mod markup;
+mod page;
 mod perfetto;
 mod perfetto_schema;
 mod pprof;
-mod pprof_schema;
 mod speedscope;
 mod svg;
 mod sysprof;
 mod text;
 mod text_diff;
 mod text_waits;
+mod time_diff;
 mod titles;
 mod wire;
 
@@ -29,12 +31,14 @@ use std::path::Path;
 use flate2::Compression;
 use flate2::write::GzEncoder;
 
+use crate::analysis::diff::Comparison;
 use crate::profile::{Audience, Profile, View};
 
 pub use pprof::write_rows as write_pprof_rows;
+pub use time_diff::headlines as diff_headlines;
 
 type WriteProfile = fn(&Profile, &mut dyn Write) -> io::Result<()>;
-type WriteDiff = fn(&Profile, &Profile, &mut dyn Write) -> io::Result<()>;
+type WriteDiff = fn(&Comparison, &mut dyn Write) -> io::Result<()>;
 
 /// A way to write a profile.
 #[derive(Clone, Copy, Debug)]
@@ -53,6 +57,7 @@ pub struct Format {
 impl Format {
     pub const ALL: &'static [Self] = &[
         svg::FORMAT,
+        page::FORMAT,
         folded::FORMAT,
         text::FORMAT,
         pprof::FORMAT,
@@ -116,24 +121,52 @@ impl Format {
             (self.write)(profile, out)
         })
     }
+}
 
-    pub fn can_diff(&self) -> bool {
-        self.write_diff.is_some()
+/// A way to write a comparison.
+#[derive(Clone, Copy)]
+pub struct DiffFormat {
+    audience: Audience,
+    /// It has what changed in seconds, whatever is asked for.
+    is_by_time: bool,
+    write: WriteDiff,
+}
+
+impl DiffFormat {
+    pub const JSON: Self = Self {
+        audience: Audience::People,
+        is_by_time: true,
+        write: json_diff::write,
+    };
+
+    pub fn of(format: Format) -> Option<Self> {
+        Some(Self {
+            audience: format.audience,
+            is_by_time: format == page::FORMAT,
+            write: format.write_diff?,
+        })
     }
 
-    /// Compares shares of each profile's total, so that their lengths don't matter.
-    pub fn write_diff(
+    /// The view that its comparison must be built with. Shares are compared without annotations.
+    pub fn view(&self, chosen: &View, is_by_time: bool) -> View {
+        let mut view = View {
+            audience: self.audience,
+            ..chosen.clone()
+        };
+        view.frames = Some(view.frames());
+        if !is_by_time && !self.is_by_time {
+            view.audience = Audience::Programs;
+        }
+        view
+    }
+
+    pub fn write(
         &self,
-        before: &Profile,
-        after: &Profile,
+        comparison: &Comparison,
         gzip: bool,
         out: &mut dyn Write,
     ) -> io::Result<()> {
-        let Some(write_diff) = self.write_diff else {
-            let problem = format!("{} cannot show a diff; use svg, text or folded", self.name);
-            return Err(io::Error::new(io::ErrorKind::InvalidInput, problem));
-        };
-        encoded(gzip, out, |out| write_diff(before, after, out))
+        encoded(gzip, out, |out| (self.write)(comparison, out))
     }
 }
 

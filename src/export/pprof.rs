@@ -6,8 +6,8 @@ use std::io::{self, Write};
 use prost::Message;
 
 use super::Format;
-use super::pprof_schema as schema;
 use super::wire::write_field;
+use crate::model::pprof_schema as schema;
 use crate::model::record::TRUNCATED;
 use crate::model::text::hex;
 use crate::profile::{Interner, Profile, Row};
@@ -133,6 +133,7 @@ impl Tables<'_> {
             let function = schema::Function {
                 id,
                 name: self.string(name),
+                system_name: 0,
                 filename: self.string(file),
             };
             write_field(out, schema::FUNCTION, &function)?;
@@ -194,7 +195,7 @@ impl Tables<'_> {
             period: if profile.timed { profile.period_ns } else { 1 },
             comment: vec![self.string(&profile.command)],
             default_sample_type: main_type.kind,
-            string_table: self.strings.into_iter().collect(),
+            string_table: self.strings.into_iter().map(String::into_bytes).collect(),
         }
     }
 }

@@ -8,7 +8,8 @@ use rustc_hash::FxHashMap;
 use super::Format;
 use super::flame::{Flame, Shade};
 use super::titles::{extent, title};
-use crate::model::words::{counted, percent, shortened};
+use crate::analysis::diff::Comparison;
+use crate::model::words::{counted, percent, seconds, shortened, signed_seconds};
 use crate::profile::{Audience, FrameKind, Profile, Row, Time, Tree};
 
 pub const FORMAT: Format = Format {
@@ -111,32 +112,43 @@ fn state_shade(time: Time) -> u8 {
     }
 }
 
-/// A box is as wide as its two shares together, so that what vanished keeps its place.
-fn write_diff(before: &Profile, after: &Profile, out: &mut dyn Write) -> io::Result<()> {
-    let mut tree = Tree::plain();
+/// A box is as wide as its two amounts together, so that what vanished keeps its place.
+fn write_diff(comparison: &Comparison, out: &mut dyn Write) -> io::Result<()> {
+    let (mut tree, [before, after]) = (Tree::plain(), &comparison.sides);
     let (old, new) = (tree.add(before), tree.add(after));
-    let shares = |node| {
-        (
-            percent(old.at(node).total, before.total()),
-            percent(new.at(node).total, after.total()),
-        )
+    let (scales, subtitle) = match comparison.is_by_time() {
+        true => (
+            comparison.scales(),
+            "Colour is the change in a frame's time; width is its mean time",
+        ),
+        false => (
+            [before, after].map(|it| percent(1, it.total())),
+            "Colour is the change in a frame's share; width is its mean share",
+        ),
     };
+    let scaled = |old: u64, new: u64| (old as f64 * scales[0], new as f64 * scales[1]);
+    let shares = |node| scaled(old.at(node).total, new.at(node).total);
+    let whole = shares(Tree::ROOT).0 + shares(Tree::ROOT).1;
     // Rounding each stack, not each box, keeps a box exactly as wide as its parts.
     let mut widths = vec![0; tree.nodes().end as usize];
     for node in tree.nodes().rev() {
-        let share =
-            percent(old.at(node).own, before.total()) + percent(new.at(node).own, after.total());
-        widths[node as usize] += (share * 1e8) as u64;
+        let own = scaled(old.at(node).own, new.at(node).own);
+        widths[node as usize] += ((own.0 + own.1) / whole * 2e10) as u64;
         widths[tree.parent(node) as usize] += widths[node as usize];
     }
-    let figures = |node| {
-        let (old, new) = shares(node);
-        format!("{old:.2}% to {new:.2}%, {:+.2}", new - old)
+    let figures = |node| match (shares(node), comparison.is_by_time()) {
+        ((old, new), true) => format!(
+            "{} to {}, {}",
+            seconds(old),
+            seconds(new),
+            signed_seconds(new - old)
+        ),
+        ((old, new), false) => format!("{old:.2}% to {new:.2}%, {:+.2}", new - old),
     };
     let flame = Flame {
         tree: &tree,
         title: format!("{} \u{2192} {}", title(before, 36), title(after, 36)),
-        subtitle: "Colour is the change in a frame's share; width is its mean share".to_owned(),
+        subtitle: subtitle.to_owned(),
         shades: &CHANGES,
         width: &|node| widths[node as usize],
         shade: &|node| change_shade(shares(node)),

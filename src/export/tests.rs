@@ -5,7 +5,8 @@ use std::path::Path;
 
 use serde_json::Value;
 
-use super::Format;
+use super::{DiffFormat, Format};
+use crate::analysis::diff::{Comparison, Terms};
 use crate::model::record::{Counter, Mapping, Mark};
 use crate::profile::test_recording::{RecordingBuilder, export};
 use crate::profile::{Input, Profile, View};
@@ -18,9 +19,7 @@ fn one_stack(stack: &str, periods: u32) -> RecordingBuilder {
 }
 
 fn folded(text: &str) -> [Input; 1] {
-    [crate::profile::Input::Folded(
-        crate::import::read_folded("in", text.as_bytes()).unwrap(),
-    )]
+    [crate::import::read("in", text.as_bytes()).unwrap()]
 }
 
 fn with_timeline() -> View {
@@ -52,14 +51,10 @@ fn refusals(inputs: &[Input]) -> Vec<&'static str> {
 
 fn diff(format: &str, before: &str, after: &str) -> String {
     let inputs = [folded(before), folded(after)];
-    let [before, after] = inputs
-        .each_ref()
-        .map(|it| Profile::build(it, &View::default()));
-    let mut out = Vec::new();
-    Format::named(format)
-        .unwrap()
-        .write_diff(&before, &after, false, &mut out)
-        .unwrap();
+    let sides = inputs.each_ref().map(|it| &it[..]);
+    let comparison = Comparison::new(sides, &View::default(), Terms::default());
+    let (format, mut out) = (DiffFormat::of(Format::named(format).unwrap()), Vec::new());
+    format.unwrap().write(&comparison, false, &mut out).unwrap();
     String::from_utf8(out).unwrap()
 }
 
@@ -81,7 +76,7 @@ fn an_ending_picks_its_format() {
 fn an_empty_profile_is_no_error() {
     assert_eq!(refusals(&[RecordingBuilder::new().input()]), [""; 0]);
     assert_eq!(refusals(&[]), [""; 0]);
-    for format in Format::ALL.iter().filter(|it| it.can_diff()) {
+    for format in Format::ALL.iter().filter(|it| it.write_diff.is_some()) {
         assert!(!diff(format.name, "", "a 1").is_empty());
         assert!(!diff(format.name, "a 1", "").is_empty());
         assert!(!diff(format.name, "", "").contains("NaN"));

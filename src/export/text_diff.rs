@@ -1,11 +1,12 @@
-//! Tables of the largest changes between two profiles.
+//! Tables of the largest changes in share between two profiles.
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 use super::titles::{NAME_WIDTH, extent, title};
+use crate::analysis::diff::Comparison;
 use crate::model::words::{percent, shortened};
-use crate::profile::{FunctionTime, Profile, Tree, functions};
+use crate::profile::{FunctionTime, Tree, functions};
 
 const TABLE_ROWS: usize = 15;
 /// A smaller change, in points, would be printed as zero.
@@ -15,7 +16,11 @@ const FRAMES_SHOWN: usize = 5;
 /// Percentages of the total, before and after.
 type Shares = [f64; 2];
 
-pub fn write(before: &Profile, after: &Profile, out: &mut dyn Write) -> io::Result<()> {
+pub fn write(comparison: &Comparison, out: &mut dyn Write) -> io::Result<()> {
+    if comparison.is_by_time() {
+        return super::time_diff::write(comparison, out);
+    }
+    let [before, after] = &comparison.sides;
     for (side, profile) in [("Before:", before), ("After:", after)] {
         writeln!(out, "{side:7} {}. {}", title(profile, 60), extent(profile))?;
     }

@@ -5,20 +5,18 @@ use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 use super::titles::{NAME_WIDTH, TABLE_ROWS, amount};
-use crate::analysis::processes;
+use crate::analysis::{Wait, processes};
 use crate::model::words::{duration, shortened, size};
-use crate::profile::{FrameKind, Profile, Row};
-use crate::runtime::is_own;
+use crate::profile::Profile;
 
 /// The waits of threads with nothing to do are ranked apart, or they would push out the others.
 pub fn write_waits(profile: &Profile, background: bool, out: &mut dyn Write) -> io::Result<()> {
     let mut waits: BTreeMap<_, u64> = BTreeMap::new();
     for row in &profile.rows {
-        let doing = profile.activity(row.activity);
-        if doing.is_background == background && !doing.is_running() {
-            let who = profile.group(row).frames.last().map_or("", String::as_str);
-            let key = (doing.description.as_str(), who, callers(profile, row));
-            *waits.entry(key).or_default() += row.periods;
+        if profile.activity(row.activity).is_background == background
+            && let Some(wait) = Wait::of(profile, row)
+        {
+            *waits.entry(wait).or_default() += row.periods;
         }
     }
     let mut waits: Vec<_> = waits.into_iter().collect();
@@ -31,7 +29,7 @@ pub fn write_waits(profile: &Profile, background: bool, out: &mut dyn Write) -> 
         };
         writeln!(out, "\n{heading}")?;
     }
-    for ((what, who, callers), periods) in waits.into_iter().take(TABLE_ROWS) {
+    for (Wait { what, who, callers }, periods) in waits.into_iter().take(TABLE_ROWS) {
         let what = shortened(what, NAME_WIDTH);
         match who {
             "" => writeln!(out, "{}  {what}", amount(profile, periods))?,
@@ -43,30 +41,6 @@ pub fn write_waits(profile: &Profile, background: bool, out: &mut dyn Write) -> 
         }
     }
     Ok(())
-}
-
-/// Where a wait was asked for: the innermost functions of the program's own.
-fn callers<'p>(profile: &'p Profile, row: &Row) -> Vec<&'p str> {
-    let stacks = &profile.stacks;
-    let mut frames: Vec<_> = stacks.frames_of(row.stack).collect();
-    // Under --blame, the frames inside the outermost link are another thread's.
-    let outermost_wait = frames.iter().rposition(|it| it.kind == FrameKind::Wait);
-    frames.drain(..outermost_wait.unwrap_or(0));
-    frames.retain(|frame| frame.kind == FrameKind::User);
-    let mut own = frames.clone();
-    own.retain(|frame| {
-        is_own(
-            stacks.text(frame.function),
-            stacks.text(frame.file),
-            profile.module(frame),
-        )
-    });
-    let shown = if own.is_empty() { frames } else { own };
-    shown
-        .iter()
-        .take(3)
-        .map(|it| stacks.text(it.label))
-        .collect()
 }
 
 pub fn write_processes(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {

@@ -10,7 +10,7 @@ pub const TABLE_ROWS: usize = 15;
 /// The command, and for how long it was watched.
 pub fn title(profile: &Profile, width: usize) -> String {
     let command = shortened(&profile.command, width);
-    match profile.timed {
+    match profile.timed && (profile.duration_ns > 0 || !profile.graphs.is_empty()) {
         true => format!("{command} ({})", duration(profile.duration_ns)),
         false => command.into_owned(),
     }
@@ -22,14 +22,16 @@ pub fn extent(profile: &Profile) -> String {
     if !profile.timed {
         return samples;
     }
-    let time = match profile.view.mode {
-        Mode::Wall => "Wall time",
-        Mode::Cpu => "Running time",
-        Mode::OnCpu => "Time on a CPU",
-        Mode::Queued => "Time waiting for a CPU",
-        Mode::Blocked => "Waiting time",
-    };
-    let rate = 1e9 / profile.period_ns as f64;
+    let (time, rate) = (
+        kind_of_time(profile.view.mode),
+        1e9 / profile.period_ns as f64,
+    );
+    if profile.graphs.is_empty() {
+        return format!(
+            "{}: {samples} at {rate:.0} Hz",
+            duration(profile.nanoseconds(profile.total()))
+        );
+    }
     let threads = counted(profile.thread_count as u64, "thread");
     let path = if profile.view.critical_path {
         "the critical path through "
@@ -37,6 +39,16 @@ pub fn extent(profile: &Profile) -> String {
         ""
     };
     format!("{time} of {path}{threads}: {samples} at {rate:.0} Hz")
+}
+
+pub fn kind_of_time(mode: Mode) -> &'static str {
+    match mode {
+        Mode::Wall => "Wall time",
+        Mode::Cpu => "Running time",
+        Mode::OnCpu => "Time on a CPU",
+        Mode::Queued => "Time waiting for a CPU",
+        Mode::Blocked => "Waiting time",
+    }
 }
 
 /// Two columns: the share, and the time or, where the period is unknown, the count.

@@ -6,7 +6,9 @@ pub enum FrameKind {
     Kernel,
     /// What the thread waits in or for, such as `[blocked: read]` or `[lock NAME held by THREAD]`.
     Wait,
-    /// Any other remark, such as the reason why a stack ends.
+    /// Why a stack has no further callers: it was cut, or could not be unwound.
+    End,
+    /// Any other remark.
     Marker,
 }
 

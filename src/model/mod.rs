@@ -4,6 +4,7 @@ pub mod command;
 mod disturbance;
 pub mod frame;
 pub mod observation;
+pub mod pprof_schema;
 pub mod record;
 pub mod recording;
 pub mod registers;

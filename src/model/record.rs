@@ -507,6 +507,17 @@ pub struct Mark {
     pub name: String,
 }
 
+impl Mark {
+    pub const FORK: &str = "fork";
+    pub const EXEC: &str = "exec";
+    pub const EXIT: &str = "exit";
+
+    /// Whether it says only what the tree of processes says too.
+    pub fn is_of_process_tree(&self) -> bool {
+        self.process != 0 && [Self::FORK, Self::EXEC, Self::EXIT].contains(&self.name.as_str())
+    }
+}
+
 /// What sampling has cost and lost since the capture began.
 #[derive(Clone, PartialEq, Message)]
 pub struct Costs {

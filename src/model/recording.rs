@@ -43,6 +43,10 @@ pub struct Recording {
     pub cpu_limit: CpuLimit,
     pub tasks: Vec<Task>,
     pub warnings: Vec<String>,
+    /// What reading the file and naming its frames had to say. A capture doesn't keep it.
+    pub notes: Vec<String>,
+    /// It comes from another profiler, which saw only running threads, and its addresses are only numbers.
+    pub is_imported: bool,
     pub costs: Costs,
     /// By module and address. An address that is absent has not been symbolized.
     pub names: FxHashMap<(u32, u64), Name>,
@@ -93,6 +97,8 @@ impl Recording {
             cpu_limit: CpuLimit::default(),
             tasks: Vec::new(),
             warnings: Vec::new(),
+            notes: Vec::new(),
+            is_imported: false,
             costs: Costs::default(),
             names: FxHashMap::default(),
         }

@@ -17,6 +17,17 @@ pub fn duration(nanoseconds: u64) -> String {
     }
 }
 
+pub fn seconds(seconds: f64) -> String {
+    duration((seconds * 1e9).round() as u64)
+}
+
+pub fn signed_seconds(change: f64) -> String {
+    match seconds(change.abs()) {
+        zero if zero == "0" => zero,
+        size => format!("{}{size}", if change < 0.0 { '-' } else { '+' }),
+    }
+}
+
 pub fn counted(count: u64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

@@ -2,14 +2,14 @@
 
 use super::filter::StackFilter;
 use super::groups::Grouper;
+use super::imported::add_imported;
 use super::spans::add_recording;
-use super::{Audience, Doing, Group, Input, Interner, Profile, Row, Stacks, Timeline, View};
-use crate::import::Folded;
-use crate::model::record::State;
+use super::{Audience, GroupBy, Input, Interner, Part, Profile, Stacks, Timeline, View};
+use crate::import::Imported;
 use crate::model::recording::Recording;
 
 /// Folded stacks don't say their rate.
-const ASSUMED_PERIOD_NS: u64 = 10_000_000;
+pub const ASSUMED_PERIOD_NS: u64 = 10_000_000;
 /// Up to here counts are exact as floating-point numbers, which is how viewers hold them.
 const GREATEST_TOTAL: u64 = 1 << 53;
 
@@ -26,17 +26,32 @@ impl<'a> Profile<'a> {
                 "some counts have decimals, so all were multiplied by {factor}"
             ));
         }
+        profile.count_factor = factor;
         for input in inputs {
-            match input {
+            let first_row = profile.rows.len();
+            let (period_ns, stretches) = match input {
                 Input::Recording(recording) => {
-                    let first_row = profile.rows.len();
-                    add_recording(&mut profile, recording, &grouper, &mut filter);
-                    profile.convert_rows(first_row, recording.header.period_ns);
+                    let stretches = add_recording(&mut profile, recording, &grouper, &mut filter);
+                    (recording.header.period_ns, stretches as f64)
                 }
-                Input::Folded(folded) => profile.add_folded(folded, factor, &mut filter),
+                Input::Imported(sums) => {
+                    let samples = add_imported(&mut profile, sums, &mut filter);
+                    (sums.period_ns.unwrap_or(profile.period_ns), samples)
+                }
+            };
+            profile.convert_rows(first_row, period_ns);
+            if let Input::Imported(sums) = input
+                && view.timeline
+            {
+                let rows = &profile.rows[first_row..];
+                (profile.timeline).append_rows(&sums.name, rows, profile.period_ns);
             }
+            let weight = factor as f64 * period_ns as f64 / profile.period_ns as f64;
+            profile.parts.push(Part {
+                rows: first_row..profile.rows.len(),
+                sampling_variance: stretches * weight * weight,
+            });
         }
-        profile.rows.retain(|row| row.periods > 0);
         profile.warn_of_limits(inputs);
         profile
     }
@@ -50,9 +65,14 @@ impl<'a> Profile<'a> {
         Self::build(inputs, &view)
     }
 
-    fn empty(inputs: &[Input], recordings: &[&Recording], view: &View) -> Self {
-        let headers = || recordings.iter().map(|recording| &recording.header);
-        let period_ns = headers().map(|header| header.period_ns).min();
+    fn empty(inputs: &'a [Input], recordings: &[&Recording], view: &View) -> Self {
+        let imported = || inputs.iter().filter_map(Input::imported);
+        let periods = recordings
+            .iter()
+            .map(|recording| recording.header.period_ns);
+        let period_ns = periods
+            .chain(imported().filter_map(|it| it.period_ns))
+            .min();
         let durations = recordings.iter().map(|recording| {
             let window = view.window(recording);
             let periods = window.end.min(recording.ticks).saturating_sub(window.start);
@@ -63,8 +83,11 @@ impl<'a> Profile<'a> {
             let skipped_ns = recording.header.period_ns.saturating_mul(skipped.into());
             recording.header.start_unix_ns.saturating_add(skipped_ns)
         });
+        let durations = durations.chain(imported().map(|it| it.duration_ns));
+        let starts = starts.chain(imported().map(|it| it.start_unix_ns).filter(|&it| it != 0));
         let program = inputs.first().map_or("", Input::program);
         Self {
+            inputs,
             view: view.clone(),
             command: match view.audience {
                 Audience::Server => program.to_owned(),
@@ -73,6 +96,7 @@ impl<'a> Profile<'a> {
             program: program.to_owned(),
             period_ns: period_ns.unwrap_or(ASSUMED_PERIOD_NS),
             timed: period_ns.is_some(),
+            count_factor: 1,
             start_unix_ns: starts.min().unwrap_or(0),
             duration_ns: durations.fold(0, u64::saturating_add),
             graphs: Vec::new(),
@@ -81,6 +105,7 @@ impl<'a> Profile<'a> {
             groups: Interner::default(),
             activities: Interner::default(),
             rows: Vec::new(),
+            parts: Vec::new(),
             timeline: Timeline::default(),
             thread_count: 0,
             idle_thread_count: 0,
@@ -94,83 +119,47 @@ impl<'a> Profile<'a> {
     fn convert_rows(&mut self, first_row: usize, period_ns: u64) {
         // What rounding takes from one row goes to the next, so that the total stays true.
         let mut carried_ns = 0;
-        for row in &mut self.rows[first_row..] {
+        for mut row in self.rows.split_off(first_row) {
             let time_ns = u128::from(row.periods) * u128::from(period_ns) + carried_ns;
             carried_ns = time_ns % u128::from(self.period_ns);
             let periods = time_ns / u128::from(self.period_ns);
             row.periods = periods.min((GREATEST_TOTAL - self.total).into()) as u64;
             self.total += row.periods;
-        }
-    }
-
-    fn add_folded(&mut self, folded: &'a Folded, factor: u64, filter: &mut StackFilter) {
-        let first_row = self.rows.len();
-        let group = self.groups.insert_full(Group::default()).0 as u32;
-        // For each of the file's paths, its stack and the first of its frames that is a wait.
-        let mut paths = vec![(Stacks::EMPTY, None)];
-        for (parent, frame) in folded.paths() {
-            let (mut stack, wait) = paths[parent as usize];
-            if !(self.view.no_inline && frame.is_inlined) {
-                let frame = self.stacks.named(frame.name, frame.kind);
-                let frame = self.stacks.add_frame(frame);
-                stack = self.stacks.push(stack, frame);
-            }
-            paths.push((stack, wait.or(frame.wait)));
-        }
-        let mut carried = 0.0;
-        for (path, count) in folded.counts() {
-            let (stack, wait) = paths[path as usize];
-            let (state, description) = wait.unwrap_or((State::Running, "running"));
-            if !self.view.mode.shows(state, false) || !filter.keeps(&self.stacks, stack) {
-                continue;
-            }
-            let description = description.to_owned();
-            let doing = Doing {
-                state,
-                description,
-                is_background: false,
-            };
-            let activity = self.activities.insert_full(doing).0 as u32;
-            let exact = count * factor as f64 + carried;
-            carried = exact - exact.round();
-            self.rows.push(Row {
-                group,
-                stack,
-                activity,
-                end: None,
-                periods: exact.round() as u64,
-            });
-        }
-        self.convert_rows(first_row, self.period_ns);
-        if self.view.timeline {
-            let rows = &self.rows[first_row..];
-            (self.timeline).append_rows(&folded.name, rows, self.period_ns);
+            self.rows.extend((row.periods > 0).then_some(row));
         }
     }
 
     fn warn_of_limits(&mut self, inputs: &[Input]) {
-        let view = &self.view;
-        let needing_a_capture = [
-            ("--thread", view.thread.is_some()),
-            ("--from", view.from.is_some()),
-            ("--to", view.to.is_some()),
-            ("--hide-idle", view.hide_idle),
-            ("--lines", view.lines),
-            ("--blame", view.blame),
-            ("--critical-path", view.critical_path),
-            ("--group-by", view.group_by != super::GroupBy::default()),
-        ];
-        let has_folded = inputs.iter().any(|input| input.recording().is_none());
-        for (flag, given) in needing_a_capture {
-            if given && has_folded {
+        for sums in inputs.iter().filter_map(Input::imported) {
+            let (view, has_threads) = (&self.view, sums.owners.len() > 1);
+            let has_lines = sums.frames.iter().any(|it| it.line != 0);
+            let needing_a_capture = [
+                ("--thread", view.thread.is_some() && !has_threads),
+                ("--from", view.from.is_some()),
+                ("--to", view.to.is_some()),
+                ("--hide-idle", view.hide_idle),
+                ("--lines", view.lines && !has_lines),
+                ("--blame", view.blame),
+                ("--critical-path", view.critical_path),
+                (
+                    "--group-by",
+                    view.group_by != GroupBy::default() && !has_threads,
+                ),
+            ];
+            for (flag, _) in needing_a_capture.into_iter().filter(|it| it.1) {
                 self.warn(format!(
-                    "{flag} does nothing to folded stacks; give the capture instead"
+                    "{flag} does nothing to folded stacks and other sums; give the capture instead"
                 ));
             }
+            sums.warnings.iter().for_each(|it| self.warn(it.clone()));
+        }
+        let has_no_waits = self.graphs.iter().any(|it| it.recording.is_imported);
+        if has_no_waits && (self.view.critical_path || self.view.blame) {
+            self.warn("--blame and --critical-path need waits, which perf script lacks".to_owned());
         }
         for input in inputs.iter().filter(|input| !input.has_samples()) {
             self.emptiness.push(match input {
-                Input::Folded(folded) => format!("{} holds no samples", folded.name),
+                Input::Imported(sums) => format!("{} holds no samples", sums.name),
                 Input::Recording(_) => "the recording holds no samples: it was paused, or the \
                     target ended within a period; for a short one, raise --rate"
                     .to_owned(),
@@ -189,7 +178,14 @@ impl Input {
     pub fn recording(&self) -> Option<&Recording> {
         match self {
             Self::Recording(recording) => Some(recording),
-            Self::Folded(_) => None,
+            Self::Imported(_) => None,
+        }
+    }
+
+    fn imported(&self) -> Option<&Imported> {
+        match self {
+            Self::Recording(_) => None,
+            Self::Imported(sums) => Some(sums),
         }
     }
 
@@ -201,29 +197,26 @@ impl Input {
                 let last = recording.processes.iter().rfind(|it| Some(it.pid) == pid);
                 crate::waits::or_unnamed(last.map_or("", |process| &process.name))
             }
-            Self::Folded(folded) => folded.name.rsplit('/').next().unwrap_or_default(),
+            Self::Imported(sums) => sums.name.rsplit('/').next().unwrap_or_default(),
         }
     }
 
-    fn has_samples(&self) -> bool {
+    pub fn has_samples(&self) -> bool {
         match self {
             Self::Recording(recording) => !recording.spans.is_empty(),
-            Self::Folded(folded) => folded.counts().any(|(_, count)| count > 0.0),
+            Self::Imported(sums) => sums.counts().next().is_some(),
         }
     }
 
     fn whole_factor(&self) -> u64 {
-        match self {
-            Self::Recording(_) => 1,
-            Self::Folded(folded) => folded.whole_factor(),
-        }
+        self.imported().map_or(1, Imported::whole_factor)
     }
 }
 
 fn command_of(inputs: &[Input]) -> String {
     let commands = inputs.iter().map(|input| match input {
         Input::Recording(recording) => recording.header.command.as_str(),
-        Input::Folded(folded) => folded.name.as_str(),
+        Input::Imported(sums) => sums.name.as_str(),
     });
     let commands: Interner<&str> = commands.collect();
     match (commands.first(), commands.len()) {

@@ -1,6 +1,6 @@
 //! The time of each function, whoever called it.
 
-use super::{Profile, Stacks, Tree};
+use super::{Profile, StackId, Tree};
 
 use indexmap::IndexMap;
 use rustc_hash::FxBuildHasher;
@@ -44,9 +44,7 @@ pub fn functions(profile: &Profile) -> Vec<FunctionTime> {
         }));
     }
     for row in &profile.rows {
-        let tally = tallies
-            .entry(innermost(&profile.stacks, row.stack))
-            .or_default();
+        let tally = tallies.entry(profile.innermost(row.stack)).or_default();
         tally.own += row.periods;
     }
     let mut functions: Vec<_> = (tallies.into_iter())
@@ -63,8 +61,12 @@ pub fn functions(profile: &Profile) -> Vec<FunctionTime> {
     functions
 }
 
-fn innermost(stacks: &Stacks, stack: super::StackId) -> &str {
-    let frames = || stacks.frames_of(stack);
-    let code = frames().find(|frame| frame.kind.is_code());
-    stacks.text(code.or_else(|| frames().next()).map_or(0, |it| it.label))
+impl Profile<'_> {
+    /// The name of a stack's innermost function, or if it has none, of its last marker.
+    pub fn innermost(&self, stack: StackId) -> &str {
+        let frames = || self.stacks.frames_of(stack);
+        let code = frames().find(|frame| frame.kind.is_code());
+        self.stacks
+            .text(code.or_else(|| frames().next()).map_or(0, |it| it.label))
+    }
 }

@@ -1,10 +1,11 @@
-//! Turns recordings and folded stacks into one profile: filtered, grouped and summed.
+//! Turns recordings and imported sums into one profile: filtered, grouped and summed.
 
 mod blame;
 mod build;
 mod filter;
 mod functions;
 mod groups;
+mod imported;
 mod resolve;
 mod spans;
 mod stacks;
@@ -17,13 +18,16 @@ pub mod test_recording;
 #[cfg(test)]
 mod tests;
 
-use crate::import::Folded;
+use std::hash::Hash;
+use std::ops::Range;
+
+pub use crate::import::Input;
 pub use crate::model::frame::FrameKind;
 use crate::model::record::{Mapping, Module, StackEnd, State};
-use crate::model::recording::Recording;
 pub use crate::model::trie::Interner;
 use crate::waits::WaitGraph;
 
+pub use build::ASSUMED_PERIOD_NS;
 pub use functions::{FunctionTime, functions};
 pub use groups::Group;
 pub use stacks::{Frame, StackId, Stacks};
@@ -31,16 +35,9 @@ pub use timeline::{ProcessTracks, Slice, Timeline, Track};
 pub use tree::{Time, Tree};
 pub use view::{Audience, GroupBy, Mode, View};
 
-/// Something to make a profile of.
-#[derive(Clone, Debug)]
-#[expect(clippy::large_enum_variant, reason = "there is one per file")]
-pub enum Input {
-    Recording(Recording),
-    Folded(Folded),
-}
-
 /// What a [`View`] shows of some inputs.
 pub struct Profile<'a> {
+    pub inputs: &'a [Input],
     pub view: View,
     /// What was profiled, for titles.
     pub command: String,
@@ -48,8 +45,11 @@ pub struct Profile<'a> {
     pub program: String,
     /// What one count stands for: the shortest period of any input.
     pub period_ns: u64,
-    /// False if the inputs are all folded stacks, whose period is a guess.
+    /// False if no input says what its counts stand for. The period is then a guess.
     pub timed: bool,
+    /// What counts with decimals were multiplied by.
+    pub count_factor: u64,
+    /// 0 if unknown.
     pub start_unix_ns: u64,
     /// The part of each input that the view shows, summed.
     pub duration_ns: u64,
@@ -60,6 +60,8 @@ pub struct Profile<'a> {
     pub groups: Interner<Group>,
     pub activities: Interner<Doing>,
     pub rows: Vec<Row>,
+    /// One for each input.
+    pub parts: Vec<Part>,
     /// Empty unless the view asks for it.
     pub timeline: Timeline<'a>,
     /// The threads that the view includes, even those too brief to have a sample.
@@ -69,6 +71,13 @@ pub struct Profile<'a> {
     pub emptiness: Vec<String>,
     total: u64,
     warnings: Vec<String>,
+}
+
+/// What one input has added.
+pub struct Part {
+    pub rows: Range<usize>,
+    /// Of the sum of those rows, in periods squared, if the same run were sampled again.
+    pub sampling_variance: f64,
 }
 
 /// A module, and one of the places where a process had it.
@@ -86,8 +95,19 @@ pub struct LoadedModule<'a> {
 pub struct Doing {
     pub state: State,
     pub description: String,
+    pub delay: Delay,
     /// The thread never ran, or only its timer wakes it. Known only in a profile for people.
     pub is_background: bool,
+}
+
+/// What holds a thread up. Known only in a profile for people.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Delay {
+    /// It is on a CPU, or in a wait that leads to nobody.
+    Own,
+    Cpu,
+    /// Another thread of the job.
+    Peer,
 }
 
 /// Time that a group spent in a stack. Several rows may have the same ids.
@@ -96,7 +116,7 @@ pub struct Row {
     pub group: u32,
     pub stack: StackId,
     pub activity: u32,
-    /// `None` for folded stacks.
+    /// `None` for imported sums.
     pub end: Option<StackEnd>,
     pub periods: u64,
 }
@@ -139,11 +159,39 @@ impl Profile<'_> {
         periods.saturating_mul(self.period_ns)
     }
 
+    /// Gives frames, groups and waits other names, which may then be equal.
+    pub fn rename(&mut self, new_name: impl Fn(&str) -> Option<String>) {
+        let rename = |name: &mut String| {
+            if let Some(new) = new_name(name) {
+                *name = new;
+            }
+        };
+        self.stacks.rename(&new_name);
+        let groups = reintern(&mut self.groups, |it| it.frames.iter_mut().for_each(rename));
+        let activities = reintern(&mut self.activities, |it| rename(&mut it.description));
+        for row in &mut self.rows {
+            (row.group, row.activity) = (
+                groups[row.group as usize],
+                activities[row.activity as usize],
+            );
+        }
+        self.timeline = Timeline::default();
+    }
+
     fn warn(&mut self, warning: String) {
         if !self.warnings.contains(&warning) {
             self.warnings.push(warning);
         }
     }
+}
+
+/// Gives each value's new number.
+fn reintern<T: Hash + Eq>(values: &mut Interner<T>, change: impl Fn(&mut T)) -> Vec<u32> {
+    let changed = std::mem::take(values).into_iter().map(|mut value| {
+        change(&mut value);
+        values.insert_full(value).0 as u32
+    });
+    changed.collect()
 }
 
 impl Doing {

@@ -173,7 +173,7 @@ impl<'a> Resolver<'a> {
 
 /// What a stack that ends in this way begins with.
 fn marked(stacks: &mut Stacks, end: StackEnd) -> StackId {
-    let push = |marker: String| stacks.push_marker(Stacks::EMPTY, &marker, FrameKind::Marker);
+    let push = |marker: String| stacks.push_marker(Stacks::EMPTY, &marker, FrameKind::End);
     end.marker().map_or(Stacks::EMPTY, push)
 }
 

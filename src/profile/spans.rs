@@ -8,7 +8,7 @@ use super::blame::Blamer;
 use super::filter::StackFilter;
 use super::groups::Grouper;
 use super::resolve::Resolver;
-use super::{Audience, Doing, FrameKind, LoadedModule, Profile, Row, Slice, StackId};
+use super::{Audience, Delay, Doing, FrameKind, LoadedModule, Profile, Row, Slice, StackId};
 use crate::model::Tick;
 use crate::model::record::{Module, ModuleKind, StackEnd};
 use crate::model::recording::{JIT, Recording, Span};
@@ -21,19 +21,21 @@ const HIDDEN: u32 = u32::MAX;
 const MOST_PIECES: usize = 20_000_000;
 const QUEUED: &str = "waiting for CPU";
 
-/// Adds rows that count the recording's own periods.
+/// Adds rows that count the recording's own periods. Returns how many unbroken stretches of one
+/// thread's time they have, since a sample can be wrong only about where one of those ends.
 pub fn add_recording<'a>(
     profile: &mut Profile<'a>,
     recording: &'a Recording,
     grouper: &Grouper,
     filter: &mut StackFilter,
-) {
+) -> u64 {
     let first_module = profile.modules.len() as u32;
     profile.modules.extend(loaded_modules(recording));
     let window = profile.view.window(recording);
     let graph = WaitGraph::new(recording, profile.view.audience != Audience::Server);
     let is_for_people = profile.view.audience == Audience::People;
-    let path = profile.view.critical_path.then(|| graph.critical_path());
+    let path =
+        (profile.view.critical_path && !recording.is_imported).then(|| graph.critical_path());
     let mut summer = Summer {
         graph: &graph,
         grouper,
@@ -46,6 +48,7 @@ pub fn add_recording<'a>(
         },
         is_for_people,
         pieces: 0,
+        stretches: 0,
         threads: vec![ThreadState::default(); recording.threads.len()],
         rows: FxHashMap::default(),
         activities: FxHashMap::default(),
@@ -61,8 +64,10 @@ pub fn add_recording<'a>(
         Some(steps) => steps.into_iter().for_each(|it| add(it.place, it.ticks)),
         None => ((0..).zip(&recording.spans)).for_each(|(place, span)| add(place, span.ticks())),
     }
+    let stretches = summer.stretches;
     summer.finish(window);
     profile.graphs.push(graph);
+    stretches
 }
 
 fn loaded_modules<'a>(recording: &'a Recording) -> Vec<LoadedModule<'a>> {
@@ -101,6 +106,7 @@ struct Summer<'s, 'a> {
     is_for_people: bool,
     /// The parts into which links have cut spans so far.
     pieces: usize,
+    stretches: u64,
     threads: Vec<ThreadState>,
     /// By group, stack, activity and end.
     rows: FxHashMap<(u32, StackId, u32, StackEnd), u32>,
@@ -112,7 +118,8 @@ struct Summer<'s, 'a> {
 struct ThreadState {
     /// Its latest name, a time, and its group for those unless the view leaves it out.
     grouped: Option<(u32, Range<Tick>, Option<u32>)>,
-    shown: bool,
+    /// The end of the latest time that was counted.
+    shown_until: Option<Tick>,
     slices: Vec<Slice>,
 }
 
@@ -154,7 +161,12 @@ impl<'a> Summer<'_, 'a> {
         }
         let link = (self.is_for_people && follows).then(|| graph.link(span, moment));
         let activity = match link.flatten() {
-            Some(link) => self.intern(span, graph.describe_link(span, link, moment)),
+            Some(link) => {
+                let delay = graph
+                    .peer_process(link.peer)
+                    .map_or(Delay::Own, |_| Delay::Peer);
+                self.intern(span, graph.describe_link(span, link, moment), delay)
+            }
             None => self.plain_activity(span, is_queued),
         };
         let new_row = || {
@@ -211,15 +223,17 @@ impl<'a> Summer<'_, 'a> {
                 (_, true) => self.graph.describe_alike(span),
                 _ => self.graph.describe(span),
             };
-            let activity = self.intern(span, words);
+            let activity =
+                self.intern(span, words, if is_queued { Delay::Cpu } else { Delay::Own });
             *self.activities.entry(key).or_insert(activity)
         })
     }
 
-    fn intern(&mut self, span: &Span, description: String) -> u32 {
+    fn intern(&mut self, span: &Span, description: String, delay: Delay) -> u32 {
         let doing = Doing {
             state: self.graph.recording.activity(span).state(),
             description,
+            delay,
             is_background: self.background[span.thread as usize],
         };
         self.profile.activities.insert_full(doing).0 as u32
@@ -233,11 +247,12 @@ impl<'a> Summer<'_, 'a> {
         let periods = ticks.end - ticks.start;
         row.periods = row.periods.saturating_add(periods.into());
         let thread = &mut self.threads[span.thread as usize];
-        thread.shown = true;
+        self.stretches += u64::from(thread.shown_until.replace(ticks.end) != Some(ticks.start));
         if self.profile.view.timeline {
             thread.slices.push(Slice {
                 start: ticks.start,
                 periods,
+                group: row.group,
                 stack: row.stack,
                 activity: row.activity,
                 node: span.node,
@@ -256,10 +271,12 @@ impl<'a> Summer<'_, 'a> {
             let identity = (life, (!is_main).then_some(id));
             let is_in_window =
                 thread.start < window.end && thread.end.is_none_or(|it| it >= window.start);
-            if state.shown || is_in_window && profile.view.includes(&thread.name, thread.ran) {
+            if state.shown_until.is_some()
+                || is_in_window && profile.view.includes(&thread.name, thread.ran)
+            {
                 all.insert(identity);
             }
-            idle.extend((state.shown && !thread.ran).then_some(identity));
+            idle.extend((state.shown_until.is_some() && !thread.ran).then_some(identity));
         }
         profile.thread_count += all.len();
         profile.idle_thread_count += idle.len();

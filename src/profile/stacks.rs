@@ -28,6 +28,8 @@ pub struct Frame {
 pub struct Stacks {
     pub texts: Interner<String>,
     pub frames: Interner<Frame>,
+    /// By text, once some have been renamed: the one that stands for it.
+    aliases: Vec<TextId>,
     trie: Trie,
 }
 
@@ -38,6 +40,7 @@ impl Stacks {
         Self {
             texts: Interner::from_iter([String::new()]),
             frames: Interner::default(),
+            aliases: Vec::new(),
             trie: Trie::default(),
         }
     }
@@ -51,7 +54,13 @@ impl Stacks {
     }
 
     pub fn text(&self, id: TextId) -> &str {
-        &self.texts[id as usize]
+        &self.texts[*self.aliases.get(id as usize).unwrap_or(&id) as usize]
+    }
+
+    pub(super) fn rename(&mut self, new_name: impl Fn(&str) -> Option<String>) {
+        let ids = 0..self.texts.len() as TextId;
+        let alias = |id| new_name(&self.texts[id as usize]).map_or(id, |it| self.intern(&it));
+        self.aliases = ids.map(alias).collect();
     }
 
     pub fn frame(&self, id: u32) -> &Frame {

@@ -22,7 +22,7 @@ fn refolded(inputs: &[Input], view: &View) -> String {
 }
 
 fn read(text: &[u8]) -> Input {
-    crate::profile::Input::Folded(crate::import::read_folded("in.folded", text).unwrap())
+    crate::import::read("in.folded", text).unwrap()
 }
 
 fn pattern(text: &str) -> Option<Regex> {
@@ -265,21 +265,20 @@ fn our_own_folded_stacks_keep_their_states() {
 #[test]
 fn a_bad_folded_line_is_named() {
     for bad in ["a;b", "a -1", "a NaN", "a 1,5", "7", "; 1", "a 1e99"] {
-        let error =
-            crate::import::read_folded("in", format!("a 1\r\n\n{bad}\n").as_bytes()).unwrap_err();
+        let error = crate::import::read("in", format!("a 1\r\n\n{bad}\n").as_bytes()).unwrap_err();
         assert!(
             format!("{error:#}").starts_with("in, line 3: "),
             "{error:#}"
         );
     }
-    let endless = crate::import::read_folded("in", std::io::repeat(b'a')).unwrap_err();
+    let endless = crate::import::read("in", std::io::repeat(b'a')).unwrap_err();
     assert!(endless.to_string().contains("too long"));
 }
 
 #[test]
 fn any_folded_input_that_is_read_can_be_written_and_read_again() {
     let check = |bytes: &[u8]| {
-        let Ok(input) = crate::import::read_folded("in", bytes).map(Input::Folded) else {
+        let Ok(input) = crate::import::read("in", bytes) else {
             return;
         };
         let inputs = [input];

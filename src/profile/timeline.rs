@@ -20,7 +20,7 @@ pub struct Timeline<'a> {
 
 /// One program in one process: after an exec, the same pid appears again.
 pub struct ProcessTracks<'a> {
-    /// Folded stacks have none.
+    /// Imported sums have none.
     pub recording: Option<&'a Recording>,
     pub mappings: Vec<&'a Mapping>,
     pub pid: Pid,
@@ -34,6 +34,8 @@ pub struct ProcessTracks<'a> {
 
 /// One thread.
 pub struct Track<'a> {
+    /// In its process's recording.
+    pub thread: u32,
     pub tid: Pid,
     pub name: &'a str,
     pub idle: bool,
@@ -50,6 +52,7 @@ pub struct Slice {
     pub start: Tick,
     /// Never 0, and `start` plus this does not overflow.
     pub periods: u32,
+    pub group: u32,
     pub stack: StackId,
     pub activity: u32,
     /// The stack as it was recorded.
@@ -117,8 +120,9 @@ impl<'a> Timeline<'a> {
                 ..ProcessTracks::new(process.pid, or_unnamed(&process.name))
             })
             .collect();
-        for (thread, slices) in recording.threads.iter().zip(slices) {
+        for ((id, thread), slices) in (0..).zip(&recording.threads).zip(slices) {
             let track = Track {
+                thread: id,
                 tid: thread.tid,
                 name: or_unnamed(&thread.name),
                 idle: !thread.ran,
@@ -159,7 +163,7 @@ impl<'a> Timeline<'a> {
         self.end_ns = shift(time_of(recording.ticks));
     }
 
-    /// Folded stacks have no times or threads, so they become one thread that runs them in turn.
+    /// Imported sums have no times, so they become one thread that runs them in turn.
     pub(super) fn append_rows(&mut self, name: &'a str, rows: &[super::Row], period_ns: u64) {
         let mut end: Tick = 0;
         let slices = rows.iter().filter_map(|row| {
@@ -168,6 +172,7 @@ impl<'a> Timeline<'a> {
             (periods > 0).then_some(Slice {
                 start,
                 periods,
+                group: row.group,
                 stack: row.stack,
                 activity: row.activity,
                 node: 0,
@@ -175,6 +180,7 @@ impl<'a> Timeline<'a> {
             })
         });
         let track = Track {
+            thread: 0,
             tid: 1,
             name,
             idle: false,

@@ -80,9 +80,9 @@ impl Labels {
 /// One request, or several if the profile is beyond the server's limits.
 pub fn bodies(profile: &Profile, labels: &Labels) -> Result<Vec<Vec<u8>>> {
     let labels = labels.for_profile(profile);
-    let start_ns = match profile.timed {
-        true => profile.start_unix_ns,
-        false => SystemTime::UNIX_EPOCH.elapsed()?.as_nanos() as u64,
+    let start_ns = match profile.start_unix_ns {
+        0 => SystemTime::UNIX_EPOCH.elapsed()?.as_nanos() as u64,
+        known => known,
     };
     let mut bodies = Vec::new();
     let mut parts: Vec<_> = profile.rows.chunks(MOST_SAMPLES).collect();
@@ -148,9 +148,7 @@ mod tests {
         for (stacks, name_length) in [(MOST_SAMPLES + 1, 1), (100, MOST_BYTES / 90)] {
             let name = "f".repeat(name_length);
             let text: String = (0..stacks).map(|it| format!("{name}{it} 1\n")).collect();
-            let inputs = [crate::profile::Input::Folded(
-                crate::import::read_folded("many", text.as_bytes()).unwrap(),
-            )];
+            let inputs = [crate::import::read("many", text.as_bytes()).unwrap()];
             let profile = Profile::build(&inputs, &View::default());
             assert_eq!(bodies(&profile, &labels(&[]).unwrap()).unwrap().len(), 2);
         }

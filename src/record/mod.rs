@@ -5,6 +5,7 @@ mod host;
 mod journal;
 mod merge;
 mod modules;
+mod preload;
 mod prewalk;
 mod recorder;
 mod runtimes;
@@ -16,5 +17,6 @@ mod waits;
 
 pub use host::ProcHost;
 pub use journal::Journal;
+pub use preload::Preloaded;
 pub use prewalk::{Spaces, TablePrewalker};
 pub use recorder::Recorder;

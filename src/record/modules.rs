@@ -243,7 +243,7 @@ impl Modules {
         })
     }
 
-    fn file(&mut self, host: &mut dyn Host, task: Task, region: &Region) -> u32 {
+    pub(super) fn file(&mut self, host: &mut dyn Host, task: Task, region: &Region) -> u32 {
         let key = Key::File(region.device, region.inode);
         let known = self.ids.get(&key).and_then(|id| self.entries.get(id));
         let is_known =

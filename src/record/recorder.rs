@@ -7,6 +7,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::host::Host;
 use super::journal::Journal;
 use super::modules::Modules;
+use super::preload::Preloaded;
 use super::prewalk::Spaces;
 use super::runtimes::RuntimeNames;
 use super::space::{self, Space};
@@ -108,6 +109,10 @@ impl<S: Sink> Recorder<S> {
         }
     }
 
+    pub fn with(self, Preloaded(modules): Preloaded) -> Self {
+        Self { modules, ..self }
+    }
+
     pub fn sink(&mut self) -> &mut S {
         &mut self.journal.sink
     }
@@ -140,7 +145,7 @@ impl<S: Sink> Recorder<S> {
                     parent.child_ended_at = Some(self.tally.progress);
                 }
                 if let Some(id) = self.end_process(pid, time_ns) {
-                    self.mark(id, time_ns, "exit");
+                    self.mark(id, time_ns, Mark::EXIT);
                 }
             }
             Observation::ThreadStarted {
@@ -248,8 +253,8 @@ impl<S: Sink> Recorder<S> {
     fn start_process(&mut self, record: Process, origin: Origin) {
         self.journal.write(Record::Process(record.clone()));
         match origin {
-            Origin::Fork => self.mark(record.id, record.start_ns, "fork"),
-            Origin::Exec => self.mark(record.id, record.start_ns, "exec"),
+            Origin::Fork => self.mark(record.id, record.start_ns, Mark::FORK),
+            Origin::Exec => self.mark(record.id, record.start_ns, Mark::EXEC),
             Origin::Found => {}
         }
         let (space, version) = (Arc::new(Space::empty()), 0);

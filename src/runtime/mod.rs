@@ -25,7 +25,9 @@ use object::LittleEndian as LE;
 use rustc_hash::FxHashMap;
 
 pub use self::memory::ProcessMemory;
-pub use self::own_code::{is_entry_point, is_own, own_function, synchronous_call};
+pub use self::own_code::{
+    is_entry_point, is_of_c_library, is_own, is_top_level, own_function, synchronous_call,
+};
 pub use self::view::{FrameFilter, Frames, Part, Shown};
 use crate::binary::{Binary, RawSymbols};
 use crate::model::Pid;

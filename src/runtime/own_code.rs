@@ -39,6 +39,16 @@ const NAMESPACES: [&str; 23] = [
     "bufio.",
     "io.",
 ];
+/// More of Go's, each followed by a dot or a slash.
+const GO_PACKAGES: &str = "bytes compress container context crypto database encoding errors fmt hash \
+    io log maps math net os path reflect regexp slices sort strconv strings sync testing text unicode";
+/// For where the file is unknown, or the C library is linked in.
+const C_PREFIXES: [&str; 7] = ["__", "_IO_", "_dl_", "_int_", "pthread_", "libc.so", "[lib"];
+const C_FUNCTIONS: &str = "accept accept4 calloc clock_gettime clock_nanosleep clone clone3 close connect \
+    epoll_pwait epoll_wait fdatasync fflush fgets flock fprintf fread free fsync fwrite gettimeofday malloc \
+    memchr memcmp memcpy memmove memset mmap munmap nanosleep open poll ppoll pread pread64 printf pselect \
+    pwrite pwrite64 qsort read readv realloc recv recvfrom recvmsg select sem_wait send sendmsg sendto sleep \
+    snprintf start_thread strcmp strlen syscall system usleep wait wait4 waitpid write writev";
 const TOP_LEVELS: [&str; 4] = ["<module>", "<main>", "<top (required)>", "{main}"];
 /// Functions that every stack of their kind begins with.
 const ENTRY_POINTS: [&str; 16] = [
@@ -73,6 +83,28 @@ pub fn is_own(function: &str, file: &str, module: Option<&Module>) -> bool {
     !module.is_some_and(is_library)
         && function != "_start"
         && !NAMESPACES.iter().any(|start| function.starts_with(start))
+        && !is_in_go_library(function)
+}
+
+fn is_in_go_library(function: &str) -> bool {
+    // A file of this name has nameless frames such as `hash.so+0x10`.
+    let package = function
+        .split_once(['.', '/'])
+        .filter(|_| !function.contains("+0x"));
+    package.is_some_and(|(package, _)| GO_PACKAGES.split(' ').any(|it| it == package))
+}
+
+/// By its name alone.
+pub fn is_of_c_library(function: &str) -> bool {
+    C_PREFIXES.iter().any(|start| function.starts_with(start))
+        || C_FUNCTIONS.split(' ').any(|it| it == function)
+}
+
+/// Whether it is where a program or a script begins.
+pub fn is_top_level(function: &str) -> bool {
+    let name = function.split(" (").next().unwrap_or_default();
+    name.rsplit([':', '.']).next() == Some("main")
+        || TOP_LEVELS.iter().any(|it| function.starts_with(it))
 }
 
 /// A Rust method such as `<&dyn core::Fn as ...>::call` belongs to the crate of its type.

@@ -3,10 +3,10 @@
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::AsFd;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use super::naming::{Named, Progress};
 use crate::profile::Input;
@@ -14,8 +14,9 @@ use crate::symbolize::Symbolizer;
 use crate::sys::files;
 use crate::{capture, import};
 
-/// Enough of a file to tell a capture from folded stacks.
+/// Enough of a file to tell a capture from the rest.
 const START_LENGTH: u64 = 16;
+const MOST_RUNS: usize = 1000;
 
 pub struct Loaded {
     pub input: Input,
@@ -44,8 +45,9 @@ pub fn load(
     let (mut file, mut start) = (opened.with_context(cannot_read)?, Vec::new());
     ((&file).take(START_LENGTH).read_to_end(&mut start)).with_context(cannot_read)?;
     if !capture::has_ending(path) && !capture::has_magic(&start) {
+        import::ensure_size(file.metadata()?.len()).with_context(cannot_read)?;
         return Ok(Loaded {
-            input: Input::Folded(import::read_folded(&name, start.chain(file))?),
+            input: import::read(&name, start.chain(file))?,
             damage: None,
             warnings: Vec::new(),
         });
@@ -64,8 +66,52 @@ pub fn load(
         (named.reader.complete(copy)).context("can't copy the capture")?;
     }
     Ok(Loaded {
-        input: Input::Recording(named.reader.into_recording()),
         damage,
-        warnings: named.warnings,
+        warnings: named.warnings.clone(),
+        input: named.into_input(),
     })
+}
+
+/// The files of a folder of repeated runs, or the path itself. A run may have left several files,
+/// so only those of the best kind are taken.
+pub fn runs_in(path: &Path) -> Result<Vec<PathBuf>> {
+    if !path.is_dir() {
+        return Ok(vec![path.to_owned()]);
+    }
+    let (mut files, name) = (Vec::new(), path.display());
+    let cannot_read = || format!("can't read {name}");
+    for entry in path.read_dir().with_context(cannot_read)? {
+        let path = entry.with_context(cannot_read)?.path();
+        files.extend(
+            rank(&path)
+                .filter(|_| path.is_file())
+                .map(|rank| (rank, path)),
+        );
+    }
+    files.sort();
+    let best = files
+        .first()
+        .with_context(|| format!("{name} holds no profile; put one file in it for each run"))?
+        .0;
+    files.retain(|it| it.0 == best);
+    ensure!(
+        files.len() <= MOST_RUNS,
+        "{name} holds more than the limit of {MOST_RUNS} runs"
+    );
+    Ok(files.into_iter().map(|it| it.1).collect())
+}
+
+/// Lower is better. `None` for what is no run.
+fn rank(path: &Path) -> Option<usize> {
+    let name = path.file_name()?.to_string_lossy().to_lowercase();
+    let has = |endings: &str| endings.split(' ').any(|it| name.ends_with(it));
+    let kinds = [
+        capture::ENDING,
+        ".pb.gz .pprof .prof",
+        ".folded .collapsed .folded.gz",
+        "",
+    ];
+    let is_other = name.starts_with('.')
+        || has(".old ~ .svg .html .json .md .log .data thumbs.db desktop.ini");
+    kinds.into_iter().position(has).filter(|_| !is_other)
 }

@@ -20,13 +20,13 @@ use nix::sys::signal::{SigSet, Signal};
 
 pub use self::capturing::{Captures, NothingSeen, Segment};
 use self::capturing::{Capturing, Live};
-pub use self::input::load;
+pub use self::input::{load, runs_in};
 pub use self::naming::Named;
 pub use self::trial::{be_trial_child, trial};
 use crate::engine::targets::{Selection, refusal};
 use crate::engine::{self, Abilities, Channel, Order, Settings, Subject};
 use crate::model::record::Header;
-use crate::record::{ProcHost, Recorder, Spaces, TablePrewalker};
+use crate::record::{Preloaded, ProcHost, Recorder, Spaces, TablePrewalker};
 use crate::sys::{clock, files, signals};
 use crate::unwind::{Method, Walker};
 
@@ -125,6 +125,11 @@ pub fn record(settings: Settings, max_depth: u32, targets: Selection) -> Result<
 impl Session {
     /// Returns once the subject has been attached to.
     pub fn start(plan: Plan, subject: Subject) -> Result<Self> {
+        let preloaded = match &subject {
+            // A dump takes a stack again for as long as that helps.
+            Subject::Running(targets) if !plan.settings.once => Preloaded::of(targets.pids.clone()),
+            _ => Preloaded::default(),
+        };
         let (channel, spaces) = (Arc::new(Channel::new()?), Spaces::default());
         let engine_ended = Arc::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC)?);
         let (method, max_depth) = (plan.method, plan.max_depth as usize);
@@ -177,6 +182,7 @@ impl Session {
                 capturing.run(|journal| {
                     let host = Box::new(ProcHost::new());
                     Recorder::new(journal, host, walker(), spaces, excludes_sanitizers)
+                        .with(preloaded)
                 })
             },
         )?);

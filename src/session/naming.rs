@@ -9,6 +9,7 @@ use rustc_hash::FxHashMap;
 use super::Segment;
 use crate::binary::Source;
 use crate::capture::{Position, Reader};
+use crate::profile::Input;
 use crate::symbolize::Symbolizer;
 
 /// Is told what takes time.
@@ -60,6 +61,15 @@ impl Named {
         self.reader.read_more()?;
         self.name(&segment.sources, names, &mut |_| ());
         Ok(())
+    }
+
+    pub fn into_input(self) -> Input {
+        let damage = self.reader.warning().filter(|_| !self.is_live);
+        let mut recording = self.reader.into_recording();
+        recording
+            .notes
+            .extend(damage.into_iter().chain(self.warnings));
+        Input::Recording(recording)
     }
 
     fn new(reader: Reader, is_live: bool) -> Self {

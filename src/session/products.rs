@@ -11,11 +11,14 @@ use crate::export::Format;
 
 const DEFAULT_FILE: &str = "flamegraph.svg";
 const CAPTURE: &str = "capture";
+pub const JSON: &str = "json";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Content {
     Capture,
     Export(Format),
+    /// Only of a diff.
+    Json,
 }
 
 /// One thing to write.
@@ -35,7 +38,10 @@ pub fn format_names() -> Vec<&'static str> {
 
 impl Content {
     fn named(name: &str) -> Self {
-        Format::named(name).map_or(Self::Capture, Self::Export)
+        match name {
+            JSON => Self::Json,
+            _ => Format::named(name).map_or(Self::Capture, Self::Export),
+        }
     }
 
     fn for_path(path: &Path) -> Option<Self> {
@@ -49,6 +55,7 @@ impl Content {
         match self {
             Self::Capture => &[capture::ENDING],
             Self::Export(format) => format.endings,
+            Self::Json => &[".json"],
         }
     }
 }
@@ -57,7 +64,7 @@ impl Content {
 pub fn plan(outputs: &[PathBuf], format: Option<&str>, owns_stdout: bool) -> Result<Vec<Product>> {
     let chosen = format.map(Content::named);
     let default = [PathBuf::from(match (format, chosen) {
-        (Some("text" | "folded"), _) if owns_stdout => "-".to_owned(),
+        (Some("text" | "folded" | JSON), _) if owns_stdout => "-".to_owned(),
         (Some("svg"), _) | (_, None) => DEFAULT_FILE.to_owned(),
         (_, Some(content)) => format!("profile{}", content.endings()[0]),
     })];

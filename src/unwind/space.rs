@@ -60,6 +60,10 @@ impl Image {
         }
     }
 
+    pub fn load_tables(&self) {
+        self.tables(true);
+    }
+
     /// The first address of the Go function that holds a link-time address.
     pub(super) fn go_entry(&self, address: u64) -> Option<u64> {
         Some(self.tables(false)?.go.as_ref()?.frame(address)?.entry)

@@ -4,6 +4,7 @@ mod capture;
 mod continuous;
 mod debuginfod;
 mod explain;
+mod gate;
 mod goroutines;
 mod harm;
 mod install;

@@ -55,14 +55,18 @@ async function serve(test, folder, replaced = {}) {
   return `http://127.0.0.1:${server.address().port}`;
 }
 
-/** A Chromium page that can reach only loopback. */
-async function newPage(test) {
+/** A Chromium that can reach only loopback. */
+function launch() {
   const args = ['--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1', '--no-proxy-server', '--enable-unsafe-swiftshader'];
-  const browser = await chromium.launch({ executablePath: '/usr/bin/chromium', args });
+  return chromium.launch({ executablePath: '/usr/bin/chromium', args });
+}
+
+async function newPage(test) {
+  const browser = await launch();
   test.after(() => browser.close());
   const page = await browser.newPage({ viewport: { width: 1400, height: 1000 } });
   page.setDefaultTimeout(90_000);
   return page;
 }
 
-module.exports = { PERIOD_MS, HOSTILE_THREAD, HOSTILE_FUNCTION, MEMORY_BYTES, run, fold, truth, serve, newPage };
+module.exports = { PERIOD_MS, HOSTILE_THREAD, HOSTILE_FUNCTION, MEMORY_BYTES, run, fold, truth, serve, launch, newPage };

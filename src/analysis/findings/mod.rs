@@ -71,6 +71,16 @@ pub fn findings(profile: &Profile) -> Vec<Finding> {
             window: window.start..window.end.min(graph.recording.ticks),
             functions: RefCell::default(),
         };
+        // Without waits, only what is hot can be told.
+        if graph.recording.is_imported {
+            all.extend(
+                evidence
+                    .work()
+                    .into_iter()
+                    .filter(|it| it.kind == Kind::Hot),
+            );
+            continue;
+        }
         match evidence.hang() {
             Some(hang) if hang.kind == Kind::Hang => all.push(hang),
             deadlock => all.extend(deadlock.into_iter().chain(evidence.peers())),

@@ -16,7 +16,6 @@ use crate::capture::Reader;
 use crate::cli::args::Recording;
 use crate::cli::publisher::Publisher;
 use crate::cli::{as_usage, terminal};
-use crate::profile::Input;
 use crate::session::destination::{self, Destination};
 use crate::session::products::{self, Content, Product};
 use crate::session::rotation::{Retention, Series};
@@ -189,8 +188,8 @@ impl Worker {
             self.publisher.note(completed.context(NAMELESS));
             (summary.files).extend(recorded.map(|path| path.display().to_string()));
         }
-        (summary.warnings, summary.is_interim) = (named.warnings, is_interim);
-        let inputs = [Input::Recording(named.reader.into_recording())];
+        (summary.warnings, summary.is_interim) = (named.warnings.clone(), is_interim);
+        let inputs = [named.into_input()];
         let written = (self.publisher).publish(&inputs, Some(&segment.file), &products, summary);
         let is_written = |it: &Product| {
             it.destination

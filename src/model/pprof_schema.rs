@@ -1,4 +1,4 @@
-//! The parts of pprof's `profile.proto` that are written. Strings are indices into its table.
+//! The parts of pprof's `profile.proto` that are written or read. Strings are indices into its table.
 
 use prost::Message;
 
@@ -7,14 +7,15 @@ pub const SAMPLE: u32 = 2;
 pub const MAPPING: u32 = 3;
 pub const LOCATION: u32 = 4;
 pub const FUNCTION: u32 = 5;
+pub const LAST_TAG: u32 = 15;
 
 /// The other fields of the profile.
 #[derive(Message)]
 pub struct Summary {
     #[prost(message, repeated, tag = "1")]
     pub sample_type: Vec<ValueType>,
-    #[prost(string, repeated, tag = "6")]
-    pub string_table: Vec<String>,
+    #[prost(bytes, repeated, tag = "6")]
+    pub string_table: Vec<Vec<u8>>,
     #[prost(uint64, tag = "9")]
     pub time_nanos: u64,
     #[prost(uint64, tag = "10")]
@@ -107,6 +108,8 @@ pub struct Function {
     pub id: u64,
     #[prost(uint64, tag = "2")]
     pub name: u64,
+    #[prost(uint64, tag = "3")]
+    pub system_name: u64,
     #[prost(uint64, tag = "4")]
     pub filename: u64,
 }
