@@ -72,6 +72,7 @@ impl Sampler {
             session::prepare()?;
             let settings = Settings {
                 duration_ns: Some(duration.as_nanos().try_into().unwrap_or(u64::MAX)),
+                is_embedded: true,
                 ..Settings::at_rate(self.rate)
             };
             let segment = session::record(settings, self.max_depth, Selection::pids(&[pid])?)?;

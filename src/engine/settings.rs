@@ -13,6 +13,8 @@ pub struct Settings {
     pub interval: Option<Tick>,
     /// Take one sample of each thread, then end.
     pub once: bool,
+    /// The program is not ours, so another of its threads may take SIGCHLD.
+    pub is_embedded: bool,
     pub paused: bool,
     pub with_children: bool,
     pub suspend_always: bool,
@@ -34,6 +36,7 @@ impl Settings {
             duration_ns: None,
             interval: None,
             once: false,
+            is_embedded: false,
             paused: false,
             with_children: true,
             suspend_always: false,

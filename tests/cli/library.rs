@@ -1,6 +1,6 @@
 //! The library, called as an embedding program would.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use sampler::{Capture, Sampler};
 
@@ -82,9 +82,10 @@ fn the_status_of_the_programs_own_child_is_left_for_it() {
     let is_traced = format!("grep -q 'TracerPid:.[1-9]' /proc/{}/status", target.pid());
     let script = format!("until {is_traced}; do :; done; : >end; exit 7");
     let mut bystander = lab.start(&["sh", "-c", &script]);
-    Sampler::new()
-        .attach(target.pid(), Duration::from_secs(100))
-        .unwrap();
+    // The test's other threads take SIGCHLD, which must leave no child of the target in a stop.
+    let (began, time) = (Instant::now(), Duration::from_secs(100));
+    Sampler::new().attach(target.pid(), time).unwrap();
+    assert!(began.elapsed() < time);
     assert_eq!(
         [target.wait().code(), bystander.wait().code()],
         [Some(7); 2]

@@ -57,6 +57,8 @@ const SCAN_GAP_PER_TRACEE: u64 = 250 * MICROSECOND;
 const LONGEST_SCAN_GAP: u64 = 250 * MILLISECOND;
 /// Events come in bursts, so for this long after one no scan waits.
 const BURST: u64 = 2 * MILLISECOND;
+/// Where the signal of a report can be lost, a thread is left in its stop for about this long.
+const UNSIGNALLED_SCAN_GAP: u64 = 10 * MILLISECOND;
 const REPORTS_PER_SCAN: usize = 64;
 
 pub struct Tracer {
@@ -79,6 +81,7 @@ pub struct Tracer {
     allowances: Allowances,
     with_children: bool,
     guards_all: bool,
+    may_lose_signals: bool,
 }
 
 impl Tracer {
@@ -91,13 +94,14 @@ impl Tracer {
             blocking_sockets: BlockingSockets::default(),
             zombies: FxHashMap::default(),
             forking_threads: FxHashMap::default(),
-            scan_at: u64::MAX,
+            scan_at: if settings.is_embedded { 0 } else { u64::MAX },
             awaited: FxHashSet::default(),
             event_at: 0,
             busy_poll: BusyPoll::new(),
             allowances: Allowances::new(settings.period_ns),
             with_children: settings.with_children,
             guards_all: settings.guard_calls,
+            may_lose_signals: settings.is_embedded,
         })
     }
 
@@ -120,7 +124,11 @@ impl Tracer {
     }
 
     fn scan(&mut self, job: &mut Job) {
-        self.scan_at = u64::MAX;
+        let gap = UNSIGNALLED_SCAN_GAP.max(self.tracees.len() as u64 * SCAN_GAP_PER_TRACEE);
+        self.scan_at = match self.may_lose_signals {
+            true => clock::now() + gap.min(LONGEST_SCAN_GAP),
+            false => u64::MAX,
+        };
         if let Some(command) = job.command.filter(|it| !self.tracees.contains_key(it)) {
             self.poll(job, command);
         }

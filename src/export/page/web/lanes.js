@@ -172,10 +172,12 @@ export function coverage(layer, threads, [from, to], width, view) {
   const { runs, doings } = layer;
   const steps = Array.from({ length: LEFT_OUT + 1 }, () => new Float64Array(width + 2));
   const scale = width / (to - from);
+  const isShown = (/** @type {typeof doings[0]} */ it) =>
+    !view || (MODES[view.mode][it.level] && (!view.wait || it.key === view.wait));
+  const levels = Uint8Array.from(doings, (it) => (isShown(it) ? it.level : LEFT_OUT));
   for (const thread of threads) {
     for (let [run, end] = runsIn(layer, thread, from, to); run < end; run++) {
-      const { level, key } = doings[runs.doings[run]];
-      const into = steps[!view || (MODES[view.mode][level] && (!view.wait || key === view.wait)) ? level : LEFT_OUT];
+      const into = steps[levels[runs.doings[run]]];
       addStep(into, Math.max(0, runs.starts[run] - from) * scale, 1);
       addStep(into, (Math.min(to, runs.starts[run] + runs.lengths[run]) - from) * scale, -1);
     }

@@ -20,7 +20,8 @@ export function sum(report, layer, view) {
   ];
   const own = new Float64Array(nodes.count * CHANNELS);
   const [byDoing, byDoingBefore] = [new Float64Array(doings.length), new Float64Array(doings.length)];
-  const isPicked = doings.map((it) => !view.wait || it.key === view.wait);
+  const isPicked = Uint8Array.from(doings, (it) => Number(!view.wait || it.key === view.wait));
+  const levels = Int8Array.from(doings, (it) => (MODES[view.mode][it.level] ? it.level : -1));
   /** @type {[number, number, number][]} */
   const stretches =
     view.critical && report.job
@@ -32,8 +33,8 @@ export function sum(report, layer, view) {
     const [first, last] = runsIn(layer, lane, start, end);
     for (let run = first; run < last; run++) {
       const doing = runs.doings[run];
-      const level = doings[doing].level;
-      if (!MODES[view.mode][level]) continue;
+      const level = levels[doing];
+      if (level < 0) continue;
       const periods = Math.min(end, runs.starts[run] + runs.lengths[run]) - Math.max(start, runs.starts[run]);
       (isBefore ? byDoingBefore : byDoing)[doing] += periods;
       if (!isPicked[doing]) continue;
@@ -52,8 +53,12 @@ export function sum(report, layer, view) {
   // Whole periods add up exactly, so they become seconds or shares last.
   const scale = view.share ? 100 / (total[CHANNEL.time] || 1) : report.scales[report.scales.length - 1];
   const scaleBefore = view.share ? 100 / (total[CHANNEL.before] || 1) : report.scales[0];
-  for (const amounts of [own, total]) {
-    for (let at = 0; at < amounts.length; at++) amounts[at] *= at % CHANNELS === CHANNEL.before ? scaleBefore : scale;
+  for (let channel = 0; channel < CHANNELS; channel++) {
+    const factor = channel === CHANNEL.before ? scaleBefore : scale;
+    for (let at = channel; at < own.length; at += CHANNELS) {
+      own[at] *= factor;
+      total[at] *= factor;
+    }
   }
   return {
     own,
