@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
 """Measures how often `diff --fail-above 5%` is right, on part of CPython's test suite.
 
-Usage: scripts/measure_gate.py [TRIALS]
+Usage: scripts/measure_gate.py [PLANTED_PERCENT]
 
-Needs Debian's python3 and libpython3.11-testsuite, and a quiet machine. A trial takes about 20 s.
+Needs Debian's python3 and libpython3.11-testsuite, and a quiet machine. It takes about ten minutes.
 """
 
 import json
@@ -18,7 +18,7 @@ from typing import Any
 from lib.common import PROGRAMS, SAMPLER, row, run, table
 
 RUNS = 5
-PLANTED = 0.2
+TRIALS = 20
 MODES = ["wall", "oncpu"]
 
 
@@ -38,16 +38,16 @@ def record_in_turn(rounds_by_folder: dict[str, int]) -> None:
             record(f"{folder}/{number}.sampler", rounds)
 
 
-def rounds_to_plant() -> int:
+def rounds_to_plant(share: float) -> int:
     guess = 20_000
     record_in_turn({"plain": 0, "guess": guess})
     result = diff("plain", "guess", "wall")
     planted = next(it["after"] for it in result["changes"] if it["function"].startswith("audit "))
-    return int(guess * PLANTED * (result["after"]["seconds"] - planted) / planted)
+    return int(guess * share * (result["after"]["seconds"] - planted) / planted)
 
 
 def main() -> None:
-    trials, rounds = int(sys.argv[1]) if sys.argv[1:] else 20, rounds_to_plant()
+    trials, rounds = TRIALS, rounds_to_plant(float(sys.argv[1]) / 100 if sys.argv[1:] else 0.2)
     results: dict[tuple[str, str], list[Any]] = {
         (mode, side): [] for mode in MODES for side in ("same", "slower")
     }
@@ -55,11 +55,11 @@ def main() -> None:
         record_in_turn({"before": 0, "same": 0, "slower": rounds})
         for (mode, side), found in results.items():
             found.append(diff("before", side, mode))
-    table("mode", "a run", "its spread", "same code fails", "planted", "caught", "and named first", "noise")
+    table("mode", "a run", "its spread", "same code fails", "planted", "caught", "named first", "noise")
     for mode in MODES:
         same, slower = results[mode, "same"], results[mode, "slower"]
         caught = [it for it in slower if it["failed"]]
-        named = [it for it in caught if it["changes"][0]["function"].startswith("audit ")]
+        named = [it for it in slower if it["changes"][0]["function"].startswith("audit ")]
         seconds = statistics.mean(it["before"]["seconds"] for it in same)
         row(
             [

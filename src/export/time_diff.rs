@@ -119,7 +119,20 @@ pub fn headlines(comparison: &Comparison, verdict: &Verdict, changes: &[Change])
             .then(|| causes(changes, growth))
             .flatten(),
     );
+    lines.extend(hint(verdict, changes));
     lines
+}
+
+/// One function's time can be much steadier than the total.
+fn hint(verdict: &Verdict, changes: &[Change]) -> Option<String> {
+    let limit =
+        (verdict.limit).filter(|_| verdict.is_over_limit() && !verdict.is_beyond_noise())?;
+    let mut over = changes.iter().take_while(|it| it.growth() > limit);
+    let change = over.find(|it| !it.is_consequence && it.is_beyond_noise())?;
+    let (place, growth) = (place(change), signed_seconds(change.growth()));
+    Some(format!(
+        "{place} ({growth}) grew beyond its own noise; more runs would tell whether the total did."
+    ))
 }
 
 /// A wait for the job's own work is named only if no such work explains as much.

@@ -170,9 +170,19 @@ impl<'a> Reader<'a> {
     }
 
     fn array<const N: usize>(&mut self, base: u64, offset: u64) -> Option<[u8; N]> {
-        let mut bytes = [0; N];
-        self.fill(base.wrapping_add(offset), &mut bytes)
-            .map(|()| bytes)
+        let address = base.wrapping_add(offset);
+        // A walk reads hundreds of words in a stop, and a copy of a known size needs no call.
+        for (start, bytes) in self.copied {
+            let rest = bytes.get(address.wrapping_sub(*start) as usize..);
+            if let Some(found) = rest.and_then(<[u8]>::first_chunk) {
+                return Some(*found);
+            }
+        }
+        let (skipped, mut bytes) = (address as usize % BLOCK, [0; N]);
+        match self.block(address - skipped as u64)?[skipped..].first_chunk() {
+            Some(found) => Some(*found),
+            None => self.fill(address, &mut bytes).map(|()| bytes),
+        }
     }
 
     pub fn word(&mut self, base: u64, offset: u64) -> Option<u64> {

@@ -97,6 +97,12 @@ fn a_folder_holds_repeated_runs_and_whatever_else_they_left() {
         "{}",
         done.stdout
     );
+    lab.write("same/1600.folded", "main;work 1200\nmain;audit 400\n");
+    lab.write("same/1400.folded", "main;work 1000\nmain;audit 400\n");
+    lab.write("same/1000.folded", "main;work 600\nmain;audit 400\n");
+    lab.sampler("diff before same --fail-above 5%")
+        .ok()
+        .says("audit (+4.00 s) grew beyond its own noise");
     lab.sampler("diff before slower --fail-above 5%").exits(3);
     let done = lab
         .sampler("diff before slower/2000.folded --by time -o -")

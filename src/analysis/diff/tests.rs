@@ -131,3 +131,19 @@ fn growth_fails_only_above_both_the_limit_and_the_noise() {
     assert!(!fails(&[900, 1100, 1500], &[1000, 1400, 1600], 5.0));
     assert!(fails(&[900, 1100, 1500], &[2000, 2400, 2600], 5.0));
 }
+
+#[test]
+fn five_runs_that_spread_by_8_percent_tell_a_fifth_from_nothing() {
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut five = |mean: f64| {
+        // A sum of twelve uniform numbers is nearly normal, with a variance of 1.
+        let mut normal = || (0..12).map(|_| random.f64()).sum::<f64>() - 6.0;
+        [(); 5].map(|()| (mean + 800.0 * normal()) as u32)
+    };
+    let mut failures = |after| {
+        let has_failed = |_: &u32| verdict(&five(10_000.0), &five(after), 5.0).has_failed();
+        (0..400).filter(has_failed).count()
+    };
+    let (same, slower) = (failures(10_000.0), failures(12_000.0));
+    assert!(same <= 28 && slower >= 380, "{same} {slower}");
+}

@@ -49,6 +49,8 @@ struct Walker<'a, 'm> {
     native: &'a mut dyn NativeCode,
     stack: StackBuilder,
     now: u64,
+    /// The closure that was last looked up. A frame is asked twice, and recursion repeats it.
+    latest: Option<(u64, Arc<Function>)>,
 }
 
 impl Isolate {
@@ -75,6 +77,7 @@ impl Isolate {
             native,
             stack: StackBuilder::default(),
             now: clock::now(),
+            latest: None,
         };
         let (outcome, stack) = (walker.walk(first), walker.stack);
         objects.memory.used(&mut self.blocks);
@@ -152,7 +155,12 @@ impl Walker<'_, '_> {
         self.slot(frame, TYPE_SLOT)
             .filter(|context| context & 1 == 1)?;
         let closure = self.slot(frame, FUNCTION_SLOT)?;
-        self.isolate.functions.of_closure(self.objects, closure)
+        if let Some((_, function)) = self.latest.as_ref().filter(|it| it.0 == closure) {
+            return Some(function.clone());
+        }
+        let function = self.isolate.functions.of_closure(self.objects, closure)?;
+        self.latest = Some((closure, function.clone()));
+        Some(function)
     }
 
     fn bytecode(&mut self, frame: &Frame) -> Option<u64> {

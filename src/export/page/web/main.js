@@ -7,17 +7,21 @@ import { Overview } from './overview.js';
 import { sum } from './sums.js';
 import { showChanges, showFunctions, showProcesses, showWaits } from './tables.js';
 import { Timeline } from './timeline.js';
-import { fragmentOf, readView } from './view.js';
+import { fragmentOf, readView, selectionOf } from './view.js';
+
+const PAUSE_MS = 30;
 
 class Page {
   /** @param {import('./types.js').Report} report */
   constructor(report) {
     this.report = report;
     this.view = readView(report, location.hash);
-    /** @type {import('./types.js').Scene | null} */
-    this.scene = null;
-    /** @type {{show: (scene: import('./types.js').Scene) => void}[]} */
-    this.drawings = [];
+    /** The latest that was shown whole. @type {import('./types.js').Scene | null} */
+    this.summed = null;
+    /** @type {(Overview | Timeline)[] | null} */
+    this.timelines = null;
+    /** @type {Flame | null} */
+    this.flame = null;
     this.isDue = false;
     this.go = this.go.bind(this);
     showHeading(report, this.go);
@@ -58,27 +62,34 @@ class Page {
     const { report, view, go } = this;
     const layer = await loadLayer(blobOf(report, view));
     if (view !== this.view) return;
-    const summed = (/** @type {import('./types.js').View} */ it) =>
-      [it.mode, it.critical, it.share, it.from, it.to, it.process, it.thread, it.wait].join();
-    const sums =
-      this.scene?.layer === layer && summed(this.scene.view) === summed(view)
-        ? this.scene.sums
-        : sum(report, layer, view);
-    const scene = { report, layer, view, sums, go };
+    const { summed } = this;
+    const isSummed = summed?.layer === layer && selectionOf(summed.view) === selectionOf(view);
+    let sums = isSummed ? summed.sums : null;
+    const scene = {
+      report,
+      layer,
+      view,
+      go,
+      get sums() {
+        return (sums ??= sum(report, layer, view));
+      },
+    };
     byId('status').hidden = true;
     byId('main').hidden = false;
-    if (!this.scene)
-      this.drawings = [
-        new Flame(scene),
-        ...(report.job?.threads.length ? [new Overview(scene, report.job), new Timeline(scene, report.job)] : []),
-      ];
-    this.scene = scene;
+    this.timelines ??= report.job?.threads.length
+      ? [new Overview(scene, report.job), new Timeline(scene, report.job)]
+      : [];
+    for (const drawing of this.timelines) drawing.show(scene);
+    // The timeline follows the wheel at once, and the rest when that has paused.
+    if (summed && !isSummed) await new Promise((resume) => setTimeout(resume, PAUSE_MS));
+    if (view !== this.view) return;
+    this.summed = scene;
     showControls(scene);
     if (report.diff) showChanges(scene, report.diff.changes);
     showFunctions(scene);
     showWaits(scene);
     if (report.job) showProcesses(scene, report.job);
-    for (const drawing of this.drawings) drawing.show(scene);
+    (this.flame ??= new Flame(scene)).show(scene);
     document.body.ariaBusy = 'false';
   }
 }

@@ -1,4 +1,5 @@
 // A table that sorts by any column, and shows its first rows.
+import { search } from './data.js';
 import { button, byId, element, fill } from './dom.js';
 
 /** By table, how many rows have been asked for. @type {Map<string, number>} */
@@ -35,9 +36,7 @@ export function showTable(scene, id, table) {
     if (place === sorted) heading.ariaSort = isUp ? 'ascending' : 'descending';
     return heading;
   });
-  const keyed = rows.map((row) => ({ row, key: columns[sorted].value(row) }));
-  keyed.sort((a, b) => (isUp ? 1 : -1) * (Number(a.key > b.key) - Number(a.key < b.key)));
-  const body = keyed.slice(0, limit).map(({ row }) => {
+  const body = firstRows(rows, columns[sorted].value, isUp, limit).map((row) => {
     const cells = columns.map((it, place) =>
       element('td', classes[place], ...(it.cell?.(row) ?? [String(it.value(row))])),
     );
@@ -47,10 +46,27 @@ export function showTable(scene, id, table) {
     rowLimits.set(id, limit + Math.min(2 * limit, 1000));
     showTable(scene, id, table);
   };
-  const more =
-    rows.length > limit ? [button('more', 'more', showMore, `Show more of ${rows.length.toLocaleString('en')}`)] : [];
+  const more = rows.length > limit ? [button('more', 'more', showMore, `Show more of ${rows.length}`)] : [];
   fill(byId(id), [
     element('table', '', element('thead', '', element('tr', '', ...headings)), element('tbody', '', ...body)),
     ...more,
   ]);
+}
+
+/**
+ * Sorts no more than it must, since most of a long table is never seen. Equal rows keep their order.
+ * @template Row @param {Row[]} rows @param {(row: Row) => number | string} keyOfRow @param {boolean} isUp @param {number} limit
+ */
+function firstRows(rows, keyOfRow, isUp, limit) {
+  /** @type {Row[]} */
+  const first = [];
+  for (const row of rows) {
+    const key = keyOfRow(row);
+    const precedes = (/** @type {number} */ place) =>
+      isUp ? key < keyOfRow(first[place]) : key > keyOfRow(first[place]);
+    if (first.length === limit && !precedes(limit - 1)) continue;
+    first.splice(search(0, first.length, precedes), 0, row);
+    first.length = Math.min(first.length, limit);
+  }
+  return first;
 }

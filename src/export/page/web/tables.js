@@ -155,9 +155,9 @@ function showDetails(scene, name) {
 /** @param {TableScene} scene */
 export function showWaits(scene) {
   const { layer, sums, view, report } = scene;
-  const all = layer.doings
-    .map((it, place) => ({ ...it, time: sums.byDoing[place], before: sums.byDoingBefore[place] }))
-    .filter((it) => it.what && it.time + it.before > 0);
+  const all = [...layer.doings.keys()]
+    .filter((place) => layer.doings[place].what && sums.byDoing[place] + sums.byDoingBefore[place] > 0)
+    .map((place) => ({ ...layer.doings[place], time: sums.byDoing[place], before: sums.byDoingBefore[place] }));
   /** @type {import('./types.js').Column<typeof all[0]>[]} */
   const columns = [
     ...(report.diff

@@ -3,7 +3,7 @@ import { AXIS_HEIGHT, Axis, onDrag } from './axis.js';
 import { KIND, STATES, runsIn, search } from './data.js';
 import { drawText, hideTip, inWindow, onKeys, palette, showTip, surface } from './dom.js';
 import { LaneChooser, coverage } from './lanes.js';
-import { lanesOf, selecting, timeOf, toggledIn } from './view.js';
+import { lanesOf, selecting, selectionOf, timeOf, toggledIn } from './view.js';
 import { duration } from './words.js';
 
 const LANE_HEIGHT = 24;
@@ -96,7 +96,11 @@ export class Timeline {
   /** @param {import('./types.js').Scene} scene */
   show(scene) {
     const [old, axis] = [this.scene, new Axis(this.surface.scroller.clientWidth, timeOf(scene))];
-    const isSame = old.sums === scene.sums && old.view.toggled === scene.view.toggled && axis.width === this.axis.width;
+    const isSame =
+      old.layer === scene.layer &&
+      selectionOf(old.view) === selectionOf(scene.view) &&
+      old.view.toggled === scene.view.toggled &&
+      axis.width === this.axis.width;
     [this.scene, this.axis] = [scene, axis];
     if (!isSame) {
       this.lanes = new LaneChooser(scene, this.job).lanes;
@@ -162,13 +166,12 @@ export class Timeline {
     if (lane.toggle) context.fillText(lane.toggle.isOpen ? '▾' : '▸', x - 11, middle);
     drawText(context, lane.label, x, middle, axis.left - x - 8);
     context.fillStyle = colour('idle');
+    let drawnUntil = 0;
     for (const process of lane.bars.map((it) => this.job.processes[it])) {
-      context.fillRect(
-        axis.x(process.start),
-        y + 2,
-        Math.max(1.5, axis.x(process.lastEnd) - axis.x(process.start)),
-        BAR_HEIGHT,
-      );
+      const [from, to] = [axis.x(process.start), axis.x(process.lastEnd)];
+      if (to < drawnUntil) continue;
+      drawnUntil = Math.max(from + 1.5, to);
+      context.fillRect(from, y + 2, drawnUntil - from, BAR_HEIGHT);
     }
     this.drawStates(lane, y + 2, colour);
     if (lane.isPacked) this.drawBarLabels(lane, y + 2, colour);
@@ -187,15 +190,19 @@ export class Timeline {
     const levels =
       this.coverages.get(lane) ?? coverage(this.scene.layer, lane.threads, axis.time, axis.width, this.scene.view);
     this.coverages.set(lane, levels);
-    const sums = new Float64Array(axis.width + 1);
-    const heights = levels.map((level) =>
-      sums.map((_, x) => Math.round(Math.min(1, (sums[x] += level[x])) * BAR_HEIGHT)),
-    );
+    const heights = levels.map(() => new Uint8Array(axis.width));
+    for (let x = 0; x < axis.width; x++) {
+      for (let state = 0, below = 0; state < levels.length; state++) {
+        below += levels[state][x];
+        heights[state][x] = Math.round(Math.min(1, below) * BAR_HEIGHT);
+      }
+    }
     for (let state = heights.length - 1; state >= 0; state--) {
       context.fillStyle = colour(STATES[state] ?? 'idle');
       for (let x = 0, start = 0; x < axis.width; x++) {
         if (x + 1 < axis.width && heights[state][x + 1] === heights[state][x]) continue;
-        context.fillRect(axis.left + start, y + BAR_HEIGHT, x + 1 - start, -heights[state][x]);
+        const isSeen = heights[state][x] > 0 && (x > start || heights[state][x] > (heights[state - 1]?.[x] ?? 0));
+        if (isSeen) context.fillRect(axis.left + start, y + BAR_HEIGHT, x + 1 - start, -heights[state][x]);
         start = x + 1;
       }
     }
@@ -206,8 +213,9 @@ export class Timeline {
     const { context } = this.surface;
     for (const process of lane.bars.map((it) => this.job.processes[it])) {
       const [from, to] = [this.axis.x(process.start), this.axis.x(process.lastEnd)];
+      if (to - from < 4) continue;
       context.fillStyle = colour('card');
-      if (to - from > 4) context.fillRect(to - 1, y, 1, BAR_HEIGHT);
+      context.fillRect(to - 1, y, 1, BAR_HEIGHT);
       context.fillStyle = colour('on-lane');
       drawText(context, process.label, from + 4, y + BAR_HEIGHT / 2 + 0.5, to - from - 8);
     }

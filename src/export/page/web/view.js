@@ -62,6 +62,11 @@ export function fragmentOf(report, view) {
   return `#${new URLSearchParams(changed.map(([key, value]) => [key, String(typeof value === 'boolean' ? Number(value) : value)]))}`;
 }
 
+/** It is the same for two views that keep the same samples. @param {import('./types.js').View} view */
+export function selectionOf({ mode, critical, share, from, to, process, thread, wait }) {
+  return [mode, critical, share, from, to, process, thread, wait].join();
+}
+
 /** In whole periods. @param {{report: import('./types.js').Report, view: import('./types.js').View}} scene @returns {import('./types.js').Span} */
 export function timeOf({ report: { job, scales }, view }) {
   if (!job) return [0, Infinity];

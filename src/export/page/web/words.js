@@ -29,7 +29,7 @@ export function size(bytes) {
 
 /** @param {number} count @param {string} noun @param {string} [nouns] */
 export function counted(count, noun, nouns = `${noun}s`) {
-  return `${count.toLocaleString('en')} ${count === 1 ? noun : nouns}`;
+  return `${count} ${count === 1 ? noun : nouns}`;
 }
 
 /** @param {import('./types.js').Scene} scene @param {number} value */
