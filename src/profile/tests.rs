@@ -297,3 +297,41 @@ fn any_folded_input_that_is_read_can_be_written_and_read_again() {
         },
     );
 }
+
+#[test]
+fn a_child_that_ends_with_a_wait_on_sockets_is_not_blamed_for_it() {
+    use crate::model::record::{Activity, Process, State};
+    use crate::model::waits::{Awaited, AwaitedFile, ChildWait, FileId, FileWait};
+    for (kind, is_blamed) in [(FileWait::PipeRead, true), (FileWait::SocketRead, false)] {
+        let mut builder = RecordingBuilder::new();
+        let (parent, child) = (builder.thread("app"), builder.thread("child"));
+        let awaited = Awaited {
+            is_set: true,
+            children: ChildWait::Polls.into(),
+            files: vec![AwaitedFile::new(kind, FileId::default())],
+            ..Awaited::default()
+        };
+        let waiting = Activity {
+            state: State::Blocked.into(),
+            awaited: Some(awaited),
+            ..Activity::default()
+        };
+        builder.span(parent, "ask", 15, waiting);
+        builder.run(parent, "tidy", 5);
+        builder.run(child, "vacuum", 15);
+        let recording = &mut builder.recording;
+        recording.processes.push(Process {
+            id: 2,
+            pid: 101,
+            parent_pid: 100,
+            ..Process::default()
+        });
+        (recording.threads[2].process, recording.threads[2].end) = (2, Some(15));
+        let stacks = folded(&builder, |view| view.blame = true);
+        assert_eq!(
+            stacks.contains("ask;[probably child"),
+            is_blamed,
+            "{stacks}"
+        );
+    }
+}

@@ -20,6 +20,10 @@ impl<'a> WaitGraph<'a> {
         let (kind, end) = (awaited.children(), span.ticks().end);
         // A server that is woken by the end of a child was not waiting for that.
         (!self.files.is_serving(awaited) && !self.is_woken_by_child(span, moment)).then_some(())?;
+        // Nor was a client, which may end its child as soon as it has its answer.
+        let is_only_sockets =
+            !awaited.has_other_sources && awaited.files.iter().all(|it| it.is_socket());
+        (kind != ChildWait::Polls || awaited.files.is_empty() || !is_only_sockets).then_some(())?;
         let living = self.awaited_children(span, awaited, moment);
         let end_of = |&life: &u32| self.family.lives[life as usize].ticks.end;
         let earliest = match kind {

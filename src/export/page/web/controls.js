@@ -27,9 +27,8 @@ export function showHeading(report, go) {
   );
   byId('command').textContent = byId('command').title = report.command;
   byId('duration').textContent = report.duration;
-  byId('started').textContent = report.startedAt
-    ? new Date(report.startedAt).toLocaleString(undefined, { dateStyle: 'medium', timeStyle: 'short' })
-    : '';
+  const started = report.startedAt && new Date(report.startedAt).toISOString();
+  byId('started').textContent = started ? `${started.slice(0, 10)} ${started.slice(11, 16)} UTC` : '';
   const filters = report.filters.length > 0 ? [`Only what ${report.filters.join(' ')} keeps`] : [];
   fill(
     byId('facts'),

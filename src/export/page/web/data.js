@@ -34,11 +34,11 @@ function linkProcesses({ processes, threads }) {
   for (const [place, process] of processes.entries()) {
     const first = thread;
     while (threads[thread]?.process === place) thread++;
-    [process.threads, process.treeThreads] = [
-      [first, thread],
-      [first, thread],
-    ];
-    [process.children, process.treeEnd, process.lastEnd] = [[], place + 1, process.end];
+    process.threads = [first, thread];
+    process.treeThreads = [first, thread];
+    process.children = [];
+    process.treeEnd = place + 1;
+    process.lastEnd = process.end;
     if (process.parent !== null) processes[process.parent].children.push(place);
   }
   for (const process of processes.toReversed()) {
@@ -116,7 +116,11 @@ function expandNodes(stored) {
  */
 export function runsIn({ runs: { firsts, starts, lengths } }, lane, from, to) {
   const last = firsts[lane + 1] ?? 0;
-  const first = search(firsts[lane] ?? 0, last, (run) => starts[run] + lengths[run] > from);
+  const begin = firsts[lane] ?? 0;
+  // So it is for nearly all of a build's thousands of lanes.
+  if (begin === last || starts[begin] >= to || starts[last - 1] + lengths[last - 1] <= from) return [begin, begin];
+  if (starts[begin] >= from && starts[last - 1] < to) return [begin, last];
+  const first = search(begin, last, (run) => starts[run] + lengths[run] > from);
   return [first, search(first, last, (run) => starts[run] >= to)];
 }
 

@@ -56,10 +56,11 @@ export class Overview {
     const tree = processes.slice(Math.max(0, view.process), processes[view.process]?.treeEnd);
     for (const { memory, end } of view.thread >= 0 ? [processes[threads[view.thread].process]] : tree) {
       let level = 0;
-      for (const [time, kilobytes] of [...memory, [end, 0]]) {
-        addStep(steps, axis.x(Math.min(time, end)) - axis.left, (kilobytes - level) * 1000);
-        level = kilobytes;
+      for (const point of memory) {
+        addStep(steps, axis.x(Math.min(point[0], end)) - axis.left, (point[1] - level) * 1000);
+        level = point[1];
       }
+      addStep(steps, axis.x(end) - axis.left, -level * 1000);
     }
     accumulate(steps);
     return steps;

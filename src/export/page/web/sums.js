@@ -22,14 +22,8 @@ export function sum(report, layer, view) {
   const [byDoing, byDoingBefore] = [new Float64Array(doings.length), new Float64Array(doings.length)];
   const isPicked = Uint8Array.from(doings, (it) => Number(!view.wait || it.key === view.wait));
   const levels = Int8Array.from(doings, (it) => (MODES[view.mode][it.level] ? it.level : -1));
-  /** @type {[number, number, number][]} */
-  const stretches =
-    view.critical && report.job
-      ? report.job.path
-      : Array.from({ length: laneEnd - firstLane }, (_, it) => [firstLane + it, from, to]);
-  for (const [lane, begin, finish] of stretches) {
-    const [start, end, isBefore] = [Math.max(begin, from), Math.min(finish, to), report.diff !== null && lane === 0];
-    if (lane < firstLane || lane >= laneEnd || start >= end) continue;
+  const add = (/** @type {number} */ lane, /** @type {number} */ start, /** @type {number} */ end) => {
+    const isBefore = report.diff !== null && lane === 0;
     const [first, last] = runsIn(layer, lane, start, end);
     for (let run = first; run < last; run++) {
       const doing = runs.doings[run];
@@ -44,6 +38,11 @@ export function sum(report, layer, view) {
       if (nodes.kinds[runs.nodes[run]] !== KIND.wait) own[at + CHANNEL.cause] += periods;
       if (level === 3) own[at + CHANNEL.idle] += periods;
     }
+  };
+  for (let lane = firstLane; !view.critical && lane < laneEnd; lane++) add(lane, from, to);
+  for (const [lane, start, end] of view.critical ? (report.job?.path ?? []) : []) {
+    if (lane >= firstLane && lane < laneEnd && start < to && end > from)
+      add(lane, Math.max(start, from), Math.min(end, to));
   }
   const total = own.slice();
   for (let node = nodes.count - 1; node > 0; node--) {

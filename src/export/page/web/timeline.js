@@ -168,8 +168,9 @@ export class Timeline {
     context.fillStyle = colour('idle');
     let drawnUntil = 0;
     for (const process of lane.bars.map((it) => this.job.processes[it])) {
-      const [from, to] = [axis.x(process.start), axis.x(process.lastEnd)];
+      const to = axis.x(process.lastEnd);
       if (to < drawnUntil) continue;
+      const from = axis.x(process.start);
       drawnUntil = Math.max(from + 1.5, to);
       context.fillRect(from, y + 2, drawnUntil - from, BAR_HEIGHT);
     }
@@ -212,7 +213,8 @@ export class Timeline {
   drawBarLabels(lane, y, colour) {
     const { context } = this.surface;
     for (const process of lane.bars.map((it) => this.job.processes[it])) {
-      const [from, to] = [this.axis.x(process.start), this.axis.x(process.lastEnd)];
+      const from = this.axis.x(process.start);
+      const to = this.axis.x(process.lastEnd);
       if (to - from < 4) continue;
       context.fillStyle = colour('card');
       context.fillRect(to - 1, y, 1, BAR_HEIGHT);
