@@ -49,7 +49,7 @@ pub struct Summary {
     unreadable_marks: u64,
     sampler_cpu_ns: u64,
     rings: Vec<Ring>,
-    findings: Vec<Finding>,
+    pub findings: Vec<Finding>,
     pub warnings: Vec<String>,
     pub files: Vec<String>,
     /// The warnings that are given even when quiet: a target's results changed, or nothing was seen.

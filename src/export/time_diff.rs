@@ -135,7 +135,7 @@ fn hint(verdict: &Verdict, changes: &[Change]) -> Option<String> {
     ))
 }
 
-/// A wait for the job's own work is named only if no such work explains as much.
+/// A wait for the job's own work is named only if nothing else changed beyond its noise.
 fn causes(changes: &[Change], growth: f64) -> Option<String> {
     let size = |it: &Change| it.growth() * growth.signum();
     let mut named = Vec::from_iter(changes.iter().filter(|it| size(it) > 0.0));

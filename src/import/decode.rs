@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use flate2::read::MultiGzDecoder;
 
 const MOST_BYTES: u64 = 4 << 30;
-/// Beyond its first bytes, a gzip file may grow only so many times. Real profiles grow up to 100.
+/// Beyond its first bytes, a gzip file may grow only so many times.
 const MOST_GROWTH: u64 = 200;
 const FREE_BYTES: u64 = 32 << 20;
 const MOST_UTF16_BYTES: u64 = 256 << 20;

@@ -159,7 +159,7 @@ impl Standstill<'_> {
 }
 
 /// Each name with this beginning that a table defines, with its link-time addresses. Only the
-/// beginnings of the others are read, since Node has half a million.
+/// beginnings of the others are read, since Node has very many.
 fn defined_symbols<'t>(
     table: &'t RawSymbols,
     prefix: &str,

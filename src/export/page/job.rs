@@ -117,7 +117,9 @@ impl Job {
             job.add_processes(graph, &mut places);
             job.add_commands_and_memory(graph, &places, width);
             job.add_marks(recording, &places);
-            job.add_path(graph, &places);
+            if !recording.is_imported {
+                job.add_path(graph, &places);
+            }
             origin_ns =
                 origin_ns.saturating_add(recording.header.period_ns * u64::from(recording.ticks));
             job.places.insert(recording, places);
@@ -259,11 +261,7 @@ impl Job {
     }
 
     fn add_path(&mut self, graph: &WaitGraph, places: &Places) {
-        for step in graph
-            .critical_path()
-            .into_iter()
-            .filter(|_| !graph.recording.is_imported)
-        {
+        for step in graph.critical_path() {
             let thread = places.threads[graph.span(step.place).thread as usize];
             let [start, end] = [step.ticks.start, step.ticks.end].map(|it| places.time(it));
             match self.path.last_mut() {

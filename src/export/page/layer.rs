@@ -15,7 +15,7 @@ use crate::profile::{Delay, Interner, Profile, Row};
 /// Time is never merged into wider pieces than this part of the whole.
 const FEWEST_PIECES: u64 = 200;
 
-/// What a browser opens within two seconds.
+/// Beyond these, detail is merged to keep the page quick.
 #[derive(Clone, Copy)]
 pub struct Limits {
     pub nodes: usize,

@@ -20,7 +20,7 @@ use super::Format;
 use super::time_diff::{details, headlines, notable};
 use super::titles::{extent, title};
 use crate::analysis::diff::{Comparison, Measure};
-use crate::analysis::{Finding, FindingKind, Summary, findings};
+use crate::analysis::{Finding, FindingKind, Summary};
 use crate::model::record::ModuleKind;
 use crate::model::words::{duration, shortened};
 use crate::profile::{Audience, Input, Mode, Profile, View};
@@ -67,7 +67,7 @@ fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
         "duration": (profile.duration_ns > 0).then(|| duration(profile.duration_ns)),
         "startedAt": (profile.start_unix_ns > 0).then_some(profile.start_unix_ns / 1_000_000),
         "facts": if summary.is_recorded() { summary.extent() } else { vec![extent(profile)] },
-        "findings": Vec::from_iter(findings(profile).iter().map(|it| evidence(profile, it))),
+        "findings": Vec::from_iter(summary.findings.iter().map(|it| evidence(profile, it))),
         "warnings": summary.warnings,
         "filters": filters(chosen),
         "isTimed": profile.timed,
