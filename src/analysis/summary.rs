@@ -17,6 +17,7 @@ use crate::symbolize;
 /// A fault that touches a smaller share of the samples gets no warning.
 const NOTABLE_PERCENT: f64 = 1.0;
 const NOTABLE_MISSED_PERCENT: f64 = 5.0;
+const NOTABLE_STRIDE: u64 = 3;
 const MOST_WARNINGS: usize = 3;
 const DOMINANT_PERCENT: f64 = 50.0;
 /// That a shorter recording has no samples is no surprise, and not worth breaking `-q` for.
@@ -39,6 +40,7 @@ pub struct Summary {
     kernel_samples: u64,
     ticks: u64,
     missed_ticks: u64,
+    wake_delay_ns: u64,
     stops: u64,
     pause_median_ns: u64,
     pause_p99_ns: u64,
@@ -140,6 +142,8 @@ impl Summary {
         add(&mut self.ticks, costs.ticks);
         add(&mut self.missed_ticks, costs.missed_ticks);
         add(&mut self.stops, costs.stops);
+        let delay_ns = (costs.longest_stride).saturating_mul(recording.header.period_ns);
+        self.wake_delay_ns = self.wake_delay_ns.max(delay_ns);
         add(&mut self.dropped_stacks, costs.dropped_stacks);
         add(&mut self.cut_transfers, costs.cut_transfers);
         let failures = costs.disturbances.iter().filter(|it| !it.kind().is_cut());
@@ -283,7 +287,12 @@ impl Summary {
             "{time}, {} {processes}, {threads}: {samples}{whole}",
             self.processes
         );
-        vec![extent, format!("{missed}; {}", self.pauses())]
+        let mut costs = format!("{missed}; {}", self.pauses());
+        if self.wake_delay_ns > self.period_ns.saturating_mul(NOTABLE_STRIDE) {
+            let delay = duration(self.wake_delay_ns);
+            costs += &format!("; sleeping threads were checked every {delay}");
+        }
+        vec![extent, costs]
     }
 
     /// At most three. Each change to a target's results is in one of them.
@@ -346,6 +355,9 @@ fn remedy(error: StackEnd, engine: Option<Engine>) -> &'static str {
         (UnknownRegister, _) => "those threads wait in calls that a stop would disturb",
         (MaybeInTransfer, _) => {
             "`run --guard-calls` gets them at the price of slower calls, and so does --engine perf"
+        }
+        (BetweenLooks, _) => {
+            "so many threads sleep that they are checked in turn; sample fewer processes"
         }
         (Spared, _) => "record without --mode blocked and --thread",
         (NoUnwindInfo, _) => "that code needs frame pointers or unwind tables",

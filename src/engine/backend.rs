@@ -44,6 +44,8 @@ pub(super) trait Backend {
     /// Does what can't wait until the backend is dropped.
     fn finish(&mut self, job: &mut Job);
 
+    /// Handles what has happened without making its descriptor readable.
+    fn begin_tick(&mut self, _job: &mut Job) {}
     /// Arranges for a better snapshot of a blocked thread, if that does it no harm.
     fn stop_blocked(&mut self, _job: &mut Job, _tid: Pid, _request: SampleRequest) {}
     /// Arranges to see a thread's next few calls, from its next stop on. Returns whether it would
@@ -62,6 +64,15 @@ pub(super) trait Backend {
     /// Whether that copy is sound, given whether the thread has run meanwhile.
     fn confirm_asleep(&mut self, _job: &mut Job, _tid: Pid, has_run: bool) -> bool {
         !has_run
+    }
+    /// Whether a thread is known to have entered no system call since its last sample.
+    fn has_made_no_call(&self, _tid: Pid) -> bool {
+        false
+    }
+    /// Whether a thread has neither slept nor stopped since its last sample, so that a new one
+    /// can wait.
+    fn has_stayed_awake(&mut self, _job: &mut Job, _tid: Pid) -> bool {
+        false
     }
     /// Whether a thread that `/proc` shows in a tracing stop is waiting for this backend.
     fn holds(&self, _tid: Pid) -> bool {

@@ -224,15 +224,15 @@ impl Driver {
 
     fn tick(&mut self, now: u64) {
         // Births and deaths so far count for this tick.
-        self.backend.pump(&mut self.job);
+        self.backend.begin_tick(&mut self.job);
         let (tick, missed) = self.job.schedule.fire(now);
         self.close_intervals(tick);
         self.job.costs.ticks += 1;
         self.job.costs.missed_ticks += u64::from(missed);
-        for pid in self.job.pids() {
-            (self.ticker).sample_process(&mut self.job, self.backend.as_mut(), pid, tick);
-        }
+        (self.ticker).sample(&mut self.job, self.backend.as_mut(), tick);
         self.job.channel.send(Observation::Progress(tick + 1));
+        // The signals of this tick's stops would otherwise end the coming sleep at once.
+        self.backend.pump(&mut self.job);
         // However much there is to do, the target keeps half the time.
         let done = clock::now();
         self.job

@@ -63,6 +63,7 @@ impl Look<'_> {
             return None;
         };
         self.job.account(tid)?.set_resting(false);
+        (self.job.thread(tid)?.steady_run).note_look(&stat, clock::now());
         self.job.look_for_runtime(self.task);
         self.job.read_runtime_name(self.task);
         self.job.rename(tid, &stat.name);
@@ -118,13 +119,14 @@ impl Look<'_> {
     /// Tells `wakes` where the thread is now, if it is blocked.
     fn note_look(&mut self, entry: Option<&KernelEntry>) -> Option<()> {
         let (job, tid) = (&mut *self.job, self.task.tid);
-        let count = job.account(tid)?.count();
+        let (count, unchanged_at) = job.account(tid).map(|it| (it.count(), it.unchanged_at()))?;
         let is_first = job.thread(tid)?.snapshots.latest().is_none();
-        // It had not run by the tick before.
+        // It had not run by the tick before, unless it was not asked then.
+        let tick_before = job.schedule.time_of(self.tick.saturating_sub(1));
         let last_seen = if is_first {
             0
         } else {
-            job.schedule.time_of(self.tick.saturating_sub(1))
+            tick_before.min(unchanged_at.max(1))
         };
         let blocked = entry.map(|entry| (entry, Remote::of(tid)));
         (job.wakes).note_look(self.task, blocked, count, (self.tick, last_seen));
@@ -154,12 +156,7 @@ impl Look<'_> {
             self.note_look(None);
         }
         let (job, tid) = (&mut *self.job, self.task.tid);
-        let request = SampleRequest {
-            since: job.thread(tid)?.snapshots.next_since(self.tick),
-            asked_at: clock::now(),
-            blocked: None,
-            is_prompt: job.account(tid)?.is_busy() && nix::sched::sched_getcpu() != Ok(stat.cpu),
-        };
+        let request = job.request_for_running(tid, self.tick, stat.cpu)?;
         job.note_run(tid);
         job.note_runtime_wait(self.task, None);
         let is_spared = job.settings.only_blocked || job.is_excluded(tid);
@@ -201,9 +198,14 @@ impl Look<'_> {
             return Some(Outcome::Moved);
         }
         let thread = self.job.thread(tid)?;
+        let is_same = (thread.last_call.entry()).is_some_and(|last| last.is_at_same_place(&entry));
         let (is_back, has_run) = (thread.last_call.replace(entry), thread.has_run());
+        let may_take_turns = !self.job.settings.suspend_always;
+        let account = self.job.account(tid)?;
+        if may_take_turns {
+            account.note_wait(is_same);
+        }
         if is_back {
-            let account = self.job.account(tid)?;
             let count = account.count();
             if !has_run {
                 account.forget_run();

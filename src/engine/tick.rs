@@ -1,21 +1,23 @@
 //! One tick: looks at the threads that have changed, and at the counters.
 
-use super::activity::{CpuLimits, SearchBudgets};
+use super::activity::{CpuLimits, Polling};
 use super::backend::Backend;
 use super::examine::examine;
 use super::targets::Job;
-use crate::model::observation::{Observation, Retake, Stack};
+use crate::model::observation::{Observation, Retake, Stack, Wait};
+use crate::model::record::{StackEnd, State};
 use crate::model::resource::Resource;
 use crate::model::{Pid, Tick};
 use crate::sys::budget::Budget;
 use crate::sys::clock::{self, MILLISECOND};
-use crate::sys::proc::Task;
+use crate::sys::proc::{RunQueue, Task};
 
 const COUNTER_INTERVAL: u64 = 100 * MILLISECOND;
 
 /// What ticks may spend.
 pub struct Ticker {
-    searches: SearchBudgets,
+    polling: Polling,
+    run_queue: RunQueue,
     counters: Budget,
     next_counters_at: u64,
     titles: Budget,
@@ -25,7 +27,8 @@ pub struct Ticker {
 impl Ticker {
     pub fn new() -> Self {
         Self {
-            searches: SearchBudgets::default(),
+            polling: Polling::default(),
+            run_queue: RunQueue::open(),
             counters: Budget::new(1000, MILLISECOND),
             next_counters_at: 0,
             titles: Budget::of_cpu_time(200, 50 * MILLISECOND),
@@ -33,44 +36,61 @@ impl Ticker {
         }
     }
 
-    pub fn sample_process(
+    pub fn sample(&mut self, job: &mut Job, backend: &mut dyn Backend, tick: Tick) {
+        self.polling.begin_tick(tick, || {
+            // The kernel counts the runnable threads of the whole machine, this one included.
+            let others = self.run_queue.length().map(|it| it.saturating_sub(1));
+            job.wakes.is_seeking_waker() || !others.is_some_and(|it| job.has_still_running(it))
+        });
+        let stride = self.polling.longest_stride().into();
+        job.costs.longest_stride = job.costs.longest_stride.max(stride);
+        let mut pids = Vec::new();
+        for (&pid, rest) in &job.rests {
+            pids.extend((!rest.is_some_and(|it| self.polling.passes_over(it))).then_some(pid));
+        }
+        for pid in pids {
+            self.sample_process(job, backend, pid, tick);
+        }
+    }
+
+    fn sample_process(
         &mut self,
         job: &mut Job,
         backend: &mut dyn Backend,
         pid: Pid,
         tick: Tick,
-    ) {
-        let Some(process) = job.process(pid) else {
-            return;
-        };
-        let changed = process.changed_threads(&mut self.searches);
+    ) -> Option<()> {
+        let process = job.process(pid)?;
+        let changes = process.changes(clock::now(), &mut self.polling);
+        let changed = &changes.threads;
+        let has_work_left = process.title.is_stale() || process.locks.is_incomplete();
+        let rest = changes.rest.filter(|_| !has_work_left);
+        let may_have_new_owners = !changed.is_empty() || process.locks.is_incomplete();
         if !changed.is_empty() {
             process.counters.mark_stale();
+            job.peers.note_run(pid);
         }
-        let may_have_new_owners = !changed.is_empty() || process.locks.is_incomplete();
+        job.rests.insert(pid, rest);
+        if changes.is_partial {
+            job.wakes.note_unseen(pid, tick);
+        }
         for (place, &tid) in changed.iter().enumerate() {
             if place > 0 {
                 backend.pump(job);
             }
-            if needs_a_look(job, backend, tid, tick) == Some(true) {
-                examine(job, backend, tid, tick);
-            }
+            sample_thread(job, backend, Task { pid, tid }, tick);
             self.report_queued(job, Task { pid, tid }, tick);
-        }
-        if !changed.is_empty() {
-            job.peers.note_run(pid);
         }
         self.report_title(job, pid, changed.first().copied(), tick);
         if may_have_new_owners {
             update_owners(job, pid, tick);
         }
-        match job.process(pid).filter(|it| it.threads.is_empty()) {
-            Some(process) if process.is_foreign || !backend.abilities().reports_every_exit => {
-                job.end_process(pid)
-            }
-            Some(_) => backend.settle(job, pid),
-            None => {}
+        let process = job.process(pid).filter(|it| it.threads.is_empty())?;
+        match process.is_foreign || !backend.abilities().reports_every_exit {
+            true => job.end_process(pid),
+            false => backend.settle(job, pid),
         }
+        Some(())
     }
 
     fn report_queued(&mut self, job: &mut Job, task: Task, tick: Tick) -> Option<()> {
@@ -94,8 +114,8 @@ impl Ticker {
             title.note_run(Task { pid, tid });
         }
         title.is_due(now).then_some(())?;
-        let words = self.titles.spend(|| title.read(now))??;
-        job.channel.send(Observation::Command { pid, tick, words });
+        let line = self.titles.spend(|| title.read(now))??;
+        job.channel.send(Observation::Command { pid, tick, line });
         Some(())
     }
 
@@ -143,24 +163,61 @@ pub fn retake(job: &mut Job, backend: &mut dyn Backend, retake: Retake) -> Optio
     process.recount(tid);
     if process.runs.account(tid)?.is_resting() || is_once || can_stop {
         process.runs.watch(tid);
+        let pid = process.pid;
+        job.end_rest(pid);
         examine(job, backend, tid, since);
     }
     Some(())
 }
 
-fn needs_a_look(job: &mut Job, backend: &dyn Backend, tid: Pid, tick: Tick) -> Option<bool> {
-    let period_ns = job.settings.period_ns;
+fn sample_thread(job: &mut Job, backend: &mut dyn Backend, task: Task, tick: Tick) -> Option<()> {
+    let (tid, period_ns) = (task.tid, job.settings.period_ns);
     let is_count_true = !job.settings.suspend_always && !backend.abilities().distorts_run_times;
-    let snapshots = &job
-        .thread(tid)
-        .filter(|it| it.snapshots.has_begun(tick))?
-        .snapshots;
+    let snapshots = &job.thread(tid)?.snapshots;
+    snapshots.has_begun(tick).then_some(())?;
     let may_stand = is_count_true && snapshots.request.is_none() && snapshots.latest().is_some();
-    Some(!(job.account(tid)?.is_state_short(clock::now(), period_ns) && may_stand))
+    let account = job.account(tid)?;
+    let unseen = account.take_unseen(period_ns);
+    let now = clock::now();
+    let is_state_short = account.is_state_short(now, period_ns);
+    if may_stand && account.has_hardly_moved(period_ns) && backend.has_stayed_awake(job, tid) {
+        // It is stopped once for each period that it gets to run, however many want a CPU.
+        job.wakes.note_run(task, tick);
+        job.account(tid)?.set_resting(true);
+        return Some(());
+    }
+    if unseen > 0 {
+        let since = make_up_for_run(job, tid, tick.saturating_sub(unseen));
+        examine(job, backend, tid, since.unwrap_or(tick));
+    } else if let Some(cpu) = (job.thread(tid)?.steady_run.cpu(now))
+        .filter(|_| may_stand && !is_state_short && backend.has_made_no_call(tid))
+    {
+        job.wakes.note_run(task, tick);
+        job.account(tid)?.set_resting(false);
+        let request = job.request_for_running(tid, tick, cpu)?;
+        backend.sample_running(job, tid, request);
+    } else if !(may_stand && is_state_short) {
+        examine(job, backend, tid, tick);
+    }
+    job.account(tid)?.note_look(now);
+    Some(())
+}
+
+/// A thread has run unseen from about `since` on. Returns that tick if it is still running, so that
+/// its next stack can stand for it.
+fn make_up_for_run(job: &mut Job, tid: Pid, since: Tick) -> Option<Tick> {
+    let thread = job.thread(tid)?;
+    let since = since.max(thread.snapshots.latest()?.0);
+    if thread.is_awake() {
+        return Some(since);
+    }
+    let no_stack = Stack::Missing(StackEnd::BetweenLooks);
+    job.snapshot(tid, since, Wait::plain(State::Running), no_stack);
+    None
 }
 
 fn update_owners(job: &mut Job, pid: Pid, tick: Tick) -> Option<()> {
-    let process = job.process(pid)?;
+    let process = job.process(pid).filter(|it| it.has_lock_waiters())?;
     let memory = process.mappings.remote(Task::leader(pid));
     let mutexes = process.locks.owners(pid, memory);
     for (tid, mutex, holder) in mutexes.into_iter().chain(job.runtime_owners(pid)) {

@@ -35,11 +35,11 @@ pub enum Observation {
         tid: Pid,
         creator: Pid,
     },
-    /// A command line or a title, masked already.
+    /// A command line or a title, with a zero between its words.
     Command {
         pid: Pid,
         tick: Tick,
-        words: Vec<String>,
+        line: Vec<u8>,
     },
     ThreadRenamed {
         tid: Pid,

@@ -421,6 +421,7 @@ pub enum StackEnd {
     RuntimeTruncated = 18,
     RuntimeNotRead = 19,
     RuntimeTorn = 20,
+    BetweenLooks = 21,
 }
 
 impl StackEnd {
@@ -446,6 +447,7 @@ impl StackEnd {
             Self::MaybeInTransfer => "a stop might cut a transfer",
             Self::RuntimeNotRead => "runtime frames not read",
             Self::RuntimeTorn => "runtime frames torn",
+            Self::BetweenLooks => "ran between two looks",
         })
     }
 
@@ -548,6 +550,9 @@ pub struct Costs {
     pub rings: Vec<RingCosts>,
     #[prost(message, repeated, tag = "12")]
     pub disturbances: Vec<Disturbance>,
+    /// The most ticks that passed, on average, between two looks at a thread that mostly sleeps.
+    #[prost(uint64, tag = "13")]
+    pub longest_stride: u64,
 }
 
 /// Calls of one name whose result tracing was seen to change in one way.

@@ -19,7 +19,7 @@ use crate::model::record::{
     StackEnd, Thread,
 };
 use crate::model::waits::Queued;
-use crate::model::{Pid, Tick};
+use crate::model::{Pid, Tick, command};
 use crate::sys::proc::Task;
 use crate::unwind::Walker;
 
@@ -155,7 +155,8 @@ impl<S: Sink> Recorder<S> {
                 tick,
             } => self.start_thread(pid, tid, name, tick),
             Observation::ThreadCreated { tid, creator } => self.note_creator(tid, creator),
-            Observation::Command { pid, tick, words } => {
+            Observation::Command { pid, tick, line } => {
+                let words = command::masked(line.split(|&byte| byte == 0));
                 let live = self.processes.get_mut(&pid)?;
                 let process = live.record.id;
                 let command = live.command.insert(Command {

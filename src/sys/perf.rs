@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
-use perf_event_open_sys::bindings::{PERF_FLAG_FD_CLOEXEC, perf_event_attr};
+use perf_event_open_sys::bindings::{PERF_FLAG_FD_CLOEXEC, PERIOD, perf_event_attr};
 use perf_event_open_sys::{ioctls, perf_event_open};
 
 use super::files::Allowance;
@@ -39,6 +39,18 @@ impl Event {
             descriptor,
             _allowance: allowance,
         })
+    }
+
+    /// Changes the period of this event, and of those that inherit it from now on.
+    pub fn set_period(&self, period_ns: u64) {
+        // SAFETY: the kernel reads one word from `period_ns`.
+        unsafe {
+            libc::ioctl(
+                self.descriptor.as_raw_fd(),
+                PERIOD as _,
+                &raw const period_ns,
+            )
+        };
     }
 
     /// Whether its thread and all that inherited it have ended.

@@ -81,6 +81,28 @@ pub struct IoCount {
 /// A `status` file.
 pub struct Status(String);
 
+/// `/proc/loadavg`.
+pub struct RunQueue(Option<File>);
+
+impl RunQueue {
+    pub fn open() -> Self {
+        Self(File::open("/proc/loadavg").ok())
+    }
+
+    /// How many threads of the whole machine are running or waiting for a CPU, the caller included.
+    pub fn length(&self) -> Option<usize> {
+        let mut buffer = [0; 128];
+        let length = self.0.as_ref()?.read_at(&mut buffer, 0).ok()?;
+        let text = str::from_utf8(&buffer[..length]).ok()?;
+        // A sandbox may give zeros.
+        text.split([' ', '/'])
+            .nth(3)?
+            .parse()
+            .ok()
+            .filter(|&it| it > 0)
+    }
+}
+
 impl RunCount {
     /// Time on a CPU or waiting for one.
     pub fn runnable_ns(self) -> u64 {
@@ -272,12 +294,6 @@ pub fn has_schedstat() -> bool {
         (TaskFiles::new(Task::own()).schedstat()).is_ok_and(|count| count.switches > 0)
     });
     *HAS
-}
-
-/// How many threads of the whole machine are running or waiting for a CPU, the caller included.
-pub fn runnable_threads() -> Option<usize> {
-    let text = read_text("/proc/loadavg").ok()?;
-    text.split([' ', '/']).nth(3)?.parse().ok()
 }
 
 /// A number from `/proc/sys/kernel`.

@@ -90,9 +90,8 @@ fn register_set<T: Copy>(write: bool, tid: Pid, set: usize, values: &mut [T]) ->
     Ok(buffer.iov_len)
 }
 
-/// Whether a thread is the main thread of its process.
-pub fn is_leader(tid: Pid) -> bool {
+pub fn is_thread_of(pid: Pid, tid: Pid) -> bool {
     // SAFETY: takes no pointer, and signal 0 is not sent.
-    let result = unsafe { libc::syscall(libc::SYS_tgkill, tid, tid, 0) };
-    Errno::result(result) != Err(Errno::ESRCH)
+    let result = unsafe { libc::syscall(libc::SYS_tgkill, pid, tid, 0) };
+    !matches!(Errno::result(result), Err(Errno::ESRCH | Errno::EINVAL))
 }

@@ -1,7 +1,7 @@
 //! Finds the threads of a process that have run, without asking each one.
 //!
 //! A process's CPU clock is the sum of the run times of its threads, living and dead. Threads that
-//! ran lately are *hot*, and are read on every tick. The *residual* is the clock less all the run
+//! ran lately are *hot*, and are read one by one. The *residual* is the clock less all the run
 //! times as last read. While it stands still, no cold thread has run:
 //!
 //! | tick | clock | hot A | cold B, as last read | residual | so |
@@ -13,23 +13,28 @@
 //! A hot thread runs on while the clock is read. So its time is read before the clock, which gives
 //! the most that the residual can be, and again after it, which gives the least. If only the first
 //! has grown, a cold thread may have run, and they are all read slowly.
+//!
+//! That is a *survey*. In a small job each tick makes one, and reads every hot thread. In a large
+//! one both go [in turn](super::turns). A light thread's snapshot then stands until its next turn,
+//! whatever it shows, which is sampling at a lower rate. A dozing or cold thread is taken to sleep,
+//! and what its count later shows of that time is [made up](Account::take_unseen).
 
 use rustc_hash::FxHashMap;
 
-use super::share_correction::ShareCorrection;
-use crate::model::Pid;
-use crate::sys::budget::Budget;
+use super::account::{Account, Load};
+use super::polling::{Outlook, Polling, Rest};
+use super::turns::Turn;
+use crate::model::{Pid, Tick};
 use crate::sys::clock::{MICROSECOND, MILLISECOND, SECOND};
 use crate::sys::proc::{self, RunCount};
 
-const HOT_FOR: u64 = 2 * SECOND;
-/// A clock that sums thousands of threads is slow to read, and is read this rarely at most.
-const LONGEST_CLOCK_GAP: u64 = 15 * MILLISECOND;
 /// A thread still runs a little after its last run time can be read.
 const TIME_TO_DIE: u64 = 200 * MICROSECOND;
-/// With a margin.
-const LONGEST_KERNEL_TICK: u64 = 20 * MILLISECOND;
 const THREADS_PER_STEP: usize = 16;
+/// The kernel adds up so many threads for a process's clock in the time of one read.
+const THREADS_PER_READ: usize = 20;
+/// A process that is at work is surveyed on every tick if that takes no more reads than this.
+const CHEAP_SURVEY: u32 = 8;
 /// A wait for a CPU may be added to a sleep that is so many times as long.
 const NEGLIGIBLE_PART: u64 = 50;
 
@@ -53,7 +58,13 @@ pub struct RunDetector {
     known_ns: i64,
     /// The residual that is explained: at most the time of threads that died unseen.
     unseen_ns: i64,
-    next_clock_at: u64,
+    turn: Turn,
+    /// When the cold threads were last known not to have run.
+    surveyed_at: u64,
+    /// The ticks since then at which one may have been running.
+    unseen_ticks: Tick,
+    /// The job's count of such ticks, as far as they have been added.
+    unknown_ticks: Tick,
     /// Cold threads still to be read, the likeliest last, and the clock when that was decided.
     unread: Vec<Pid>,
     clock_at_search: i64,
@@ -63,94 +74,15 @@ pub struct RunDetector {
     contention: (u64, u64),
 }
 
-/// One thread's part of it.
+/// What a tick finds in one process.
 #[derive(Default)]
-pub struct Account {
-    /// As last read.
-    count: RunCount,
-    /// The latest snapshot holds for as long as `count` equals this.
-    rests_at: Option<RunCount>,
-    /// When `count` was last seen to change; 0 if never.
-    ran_at: u64,
-    is_hot: bool,
-    /// As its latest snapshot has it.
-    is_running: bool,
-    is_busy: bool,
-    correction: ShareCorrection,
-    /// How much of its time of waiting for a CPU has been reported, or came before the recording.
-    reported_queued_ns: Option<u64>,
-}
-
-/// Shared by all processes.
-pub struct SearchBudgets {
-    /// For when a cold thread is known to have run.
-    search: Budget,
-    /// For when one may have.
-    sweep: Budget,
-}
-
-impl Default for SearchBudgets {
-    fn default() -> Self {
-        Self {
-            search: Budget::new(7, 60 * MILLISECOND),
-            sweep: Budget::new(200, 100 * MICROSECOND),
-        }
-    }
-}
-
-impl Account {
-    pub fn count(&self) -> RunCount {
-        self.count
-    }
-
-    /// Whether it had a CPU for most of the last period.
-    pub fn is_busy(&self) -> bool {
-        self.is_busy
-    }
-
-    pub fn has_run(&self) -> bool {
-        self.ran_at != 0
-    }
-
-    /// It has run only because a stop of ours woke it.
-    pub fn forget_run(&mut self) {
-        self.ran_at = 0;
-    }
-
-    pub fn is_resting(&self) -> bool {
-        self.rests_at == Some(self.count)
-    }
-
-    /// Says whether the latest snapshot holds until the thread runs again.
-    pub fn set_resting(&mut self, is_resting: bool) {
-        self.rests_at = is_resting.then_some(self.count);
-    }
-
-    pub fn set_running(&mut self, is_running: bool) {
-        self.is_running = is_running;
-    }
-
-    /// Whether the latest snapshot should stand for this tick too, to keep the running share true.
-    pub fn is_state_short(&mut self, now: u64, period_ns: u64) -> bool {
-        (self.correction).holds(now, self.count, self.is_running, period_ns)
-    }
-
-    /// The whole periods for which it has waited for a CPU since this was last asked.
-    pub fn take_queued(&mut self, now: u64, period_ns: u64) -> u32 {
-        // The kernel counts a wait only at its end. A running thread's count changes more often.
-        let unchanged_for = now.saturating_sub(self.ran_at + LONGEST_KERNEL_TICK);
-        let is_waiting = self.is_running && self.has_run() && self.count.run_ns > 0;
-        let queued_ns = self.count.queued_ns + if is_waiting { unchanged_for } else { 0 };
-        let reported = self.reported_queued_ns.get_or_insert(queued_ns);
-        let periods = queued_ns.saturating_sub(*reported) / period_ns;
-        *reported += periods * period_ns;
-        periods.min(u32::MAX.into()) as u32
-    }
-
-    fn stays_hot(&self, now: u64) -> bool {
-        let is_recent = self.has_run() && now.saturating_sub(self.ran_at) <= HOT_FOR;
-        is_recent || self.is_running || !self.is_resting()
-    }
+pub struct Changes {
+    /// Those whose latest snapshots may no longer hold.
+    pub threads: Vec<Pid>,
+    /// Some hot threads wait for their turn.
+    pub is_partial: bool,
+    /// It has no hot thread.
+    pub rest: Option<Rest>,
 }
 
 impl RunDetector {
@@ -160,7 +92,9 @@ impl RunDetector {
 
     /// Has a thread, which may be new, looked at on the next tick.
     pub fn watch(&mut self, tid: Pid) {
-        if !std::mem::replace(&mut self.threads.entry(tid).or_default().is_hot, true) {
+        let thread = self.threads.entry(tid).or_default();
+        thread.turn = Turn::Now;
+        if !std::mem::replace(&mut thread.is_hot, true) {
             self.hot.push(tid);
         }
     }
@@ -171,19 +105,25 @@ impl RunDetector {
             return true;
         };
         let Some(count) = clocks.count(tid) else {
-            thread.rests_at = None;
+            thread.set_resting(false);
             self.watch(tid);
             return true;
         };
         let before = std::mem::replace(&mut thread.count, count);
         self.known_ns += count.run_ns as i64 - before.run_ns as i64;
         if count != before && before != RunCount::default() {
-            thread.ran_at = clocks.now();
+            thread.note_run(before, clocks.now());
             let queued = count.queued_ns.saturating_sub(before.queued_ns);
             if queued > MILLISECOND {
                 self.contention = (thread.ran_at, queued);
             }
-            self.watch(tid);
+            if !std::mem::replace(&mut thread.is_hot, true) {
+                thread.unchanged_at = thread.unchanged_at.max(self.surveyed_at);
+                (thread.turn, thread.unseen_ticks) = (Turn::Undecided, self.unseen_ticks);
+                // Nothing is known of how it has passed its time since it went cold.
+                thread.note_wait(false);
+                self.hot.push(tid);
+            }
         }
         count != before
     }
@@ -199,63 +139,130 @@ impl RunDetector {
         self.hot.retain(|&hot| hot != tid);
     }
 
-    /// The threads whose latest snapshots may no longer hold.
-    pub fn changed(
+    /// Called once on every tick.
+    pub fn changes(
         &mut self,
+        now: u64,
         clocks: &mut impl RunClocks,
-        budgets: &mut SearchBudgets,
-    ) -> Vec<Pid> {
-        let now = clocks.now();
+        polling: &mut Polling,
+    ) -> Changes {
+        let (mut due, mut passed) = (Vec::new(), Vec::new());
         self.hot.retain(|&tid| {
             self.threads.get_mut(&tid).is_some_and(|thread| {
                 thread.is_hot = thread.stays_hot(now);
                 if !thread.is_hot {
                     clocks.note_cold(tid);
+                } else if is_due(thread, polling) {
+                    due.push(tid);
+                } else {
+                    passed.push(tid);
                 }
                 thread.is_hot
             })
         });
-        self.recount_hot(clocks);
-        if self.hot.len() < self.threads.len() && now >= self.next_clock_at {
-            self.look_for_cold(clocks, budgets);
+        let reads = match self.hot.len() < self.threads.len() {
+            true => 1 + self.threads.len() / THREADS_PER_READ + 2 * passed.len(),
+            false => passed.len(),
+        } as u32;
+        if self.is_survey_due(reads, !due.is_empty(), polling) {
+            self.survey(now, (&mut due, &passed), clocks, polling);
+        } else {
+            self.read(&due, now, clocks);
         }
+        let is_partial = due.len() < self.hot.len();
         // A count doesn't change until its thread gets a CPU, which may be long after it woke.
         let (contended_at, queued) = self.contention;
         let is_contended = now.saturating_sub(contended_at) < SECOND;
         let would_matter = |thread: &Account| {
             is_contended && now.saturating_sub(thread.ran_at) / NEGLIGIBLE_PART < queued
         };
-        let has_changed = |tid: &Pid| {
+        due.retain(|tid| {
             self.threads.get(tid).is_some_and(|thread| {
                 !thread.is_resting()
                     || would_matter(thread) && !thread.is_running && clocks.is_awake(*tid)
             })
-        };
-        self.hot.iter().copied().filter(has_changed).collect()
+        });
+        Changes {
+            threads: due,
+            is_partial,
+            rest: (self.hot.is_empty() && reads > 0 && !self.is_searching()).then_some(Rest {
+                turn: self.turn,
+                reads,
+            }),
+        }
     }
 
-    fn recount_hot(&mut self, clocks: &mut impl RunClocks) {
-        for place in 0..self.hot.len() {
-            let tid = self.hot[place];
-            let before = self.account(tid).map_or(0, |it| it.count.queued_ns);
+    fn read(&mut self, tids: &[Pid], now: u64, clocks: &mut impl RunClocks) -> Option<()> {
+        for &tid in tids {
             self.recount(tid, clocks);
-            if let Some(thread) = self.account(tid) {
-                let queued = thread.count.queued_ns.saturating_sub(before);
-                thread.is_busy = thread.is_running && queued < 200 * MICROSECOND;
+            self.account(tid)?.note_read(now);
+        }
+        Some(())
+    }
+
+    fn is_survey_due(&mut self, reads: u32, is_at_work: bool, polling: &mut Polling) -> bool {
+        let is_due = reads == 0
+            || reads <= CHEAP_SURVEY && is_at_work
+            || polling.surveys.take(&mut self.turn, reads)
+            || polling.outlook == Outlook::Surveyed
+            || self.is_searching();
+        let unknown = polling.unknown_ticks
+            - std::mem::replace(&mut self.unknown_ticks, polling.unknown_ticks);
+        let is_known_now = is_due && polling.outlook == Outlook::Unknown;
+        self.unseen_ticks += unknown.saturating_sub(is_known_now.into());
+        is_due
+    }
+
+    /// Reads every hot thread and the clock, and adds those that can't wait for their turn to `due`.
+    fn survey(
+        &mut self,
+        now: u64,
+        (due, passed): (&mut Vec<Pid>, &[Pid]),
+        clocks: &mut impl RunClocks,
+        polling: &mut Polling,
+    ) {
+        // Those that are likeliest to run on are read last.
+        self.read(passed, now, clocks);
+        self.read(due, now, clocks);
+        let were_hot = self.hot.len();
+        if were_hot == self.threads.len() || self.explain_clock(now, clocks, polling) {
+            (self.surveyed_at, self.unseen_ticks) = (now, 0);
+        } else {
+            self.unseen_ticks += 1;
+        }
+        for &tid in passed.iter().chain(&self.hot[were_hot..]) {
+            let is_due_now = |thread: &mut Account| match thread.load() {
+                _ if thread.turn == Turn::Undecided => is_due(thread, polling),
+                Load::Dozing => false,
+                Load::Light => polling.light.stride() == 1,
+                Load::Heavy => true,
+            };
+            if self.threads.get_mut(&tid).is_some_and(is_due_now) {
+                polling.has_found = true;
+                due.push(tid);
             }
         }
     }
 
-    fn look_for_cold(&mut self, clocks: &mut impl RunClocks, budgets: &mut SearchBudgets) {
-        let began = clocks.now();
+    fn is_searching(&self) -> bool {
+        !self.unread.is_empty() && !self.is_in_doubt
+    }
+
+    /// Returns false if the search has to go on at the next tick.
+    fn explain_clock(
+        &mut self,
+        now: u64,
+        clocks: &mut impl RunClocks,
+        polling: &mut Polling,
+    ) -> bool {
         let clock = clocks.process_cpu().unwrap_or(u64::MAX >> 2) as i64;
-        self.next_clock_at = began + ((clocks.now() - began) * 200).min(LONGEST_CLOCK_GAP);
         let greatest_residual = clock - self.known_ns;
         if greatest_residual == self.unseen_ns && !self.is_in_doubt {
-            return self.unread.clear();
+            self.unread.clear();
+            return true;
         }
         if greatest_residual > self.unseen_ns {
-            self.recount_hot(clocks);
+            self.read(&self.hot.clone(), now, clocks);
         }
         let is_unexplained = |detector: &Self| clock - detector.known_ns > detector.unseen_ns;
         if is_unexplained(self) {
@@ -264,22 +271,23 @@ impl RunDetector {
             }
             self.is_in_doubt = false;
             while is_unexplained(self) && !self.unread.is_empty() {
-                if (budgets.search.spend(|| self.read_some(clocks))).is_none() {
-                    return;
+                if (polling.search.spend(|| self.read_some(clocks))).is_none() {
+                    return false;
                 }
             }
             if !is_unexplained(self) {
                 self.unread.clear();
             }
-            return;
+            return true;
         }
         // The allowance for the dead was generous, and any slack in it could hide a cold thread.
         self.unseen_ns = self.unseen_ns.min(greatest_residual);
         if self.unread.is_empty() {
             self.list_cold(clock);
         }
-        budgets.sweep.spend(|| self.read_some(clocks));
+        polling.sweep.spend(|| self.read_some(clocks));
         self.is_in_doubt = !self.unread.is_empty();
+        true
     }
 
     fn list_cold(&mut self, clock: i64) {
@@ -299,6 +307,18 @@ impl RunDetector {
         // What no living thread explains belongs to the dead.
         if self.unread.is_empty() && proc::has_schedstat() {
             self.unseen_ns = self.unseen_ns.max(self.clock_at_search - self.known_ns);
+        }
+    }
+}
+
+fn is_due(thread: &mut Account, polling: &mut Polling) -> bool {
+    match thread.load() {
+        Load::Heavy => true,
+        Load::Light => polling.light.take(&mut thread.turn, 1),
+        Load::Dozing => {
+            let is_due = polling.dozing.take(&mut thread.turn, 1);
+            thread.unseen_ticks = thread.unseen_ticks.saturating_add((!is_due).into());
+            is_due
         }
     }
 }

@@ -1,6 +1,6 @@
 //! The run detector against a process whose clocks are set by hand.
 
-use super::{RunClocks, RunDetector, SearchBudgets};
+use super::{Polling, RunClocks, RunDetector};
 use crate::model::Pid;
 use crate::sys::clock::{MILLISECOND, SECOND};
 use crate::sys::proc::RunCount;
@@ -59,7 +59,7 @@ impl Process {
     fn tick(&mut self, detector: &mut RunDetector) -> Vec<Pid> {
         (self.now, self.reads) = (self.now + 10 * MILLISECOND, 0);
         self.run_ns[0] += 10 * MILLISECOND;
-        let mut changed = detector.changed(self, &mut SearchBudgets::default());
+        let mut changed = (detector.changes(self.now, self, &mut Polling::default())).threads;
         for &tid in &changed {
             let account = detector.account(tid).unwrap();
             account.set_running(tid == BUSY);

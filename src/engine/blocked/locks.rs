@@ -63,6 +63,10 @@ impl Locks {
         }
     }
 
+    pub fn has_waiters(&self) -> bool {
+        !self.waiters.is_empty()
+    }
+
     /// Whether the search for an owner has been put off.
     pub fn is_incomplete(&self) -> bool {
         self.ids.is_incomplete

@@ -41,6 +41,8 @@ pub struct Wakes {
     ended: Vec<EndedWait>,
     runs: VecDeque<Run>,
     histories: FxHashMap<Word, History>,
+    /// The last tick at which not all the runs of a process were seen.
+    unseen: FxHashMap<Pid, Tick>,
     /// Threads whose calls would tell who wakes a word.
     pub suspects: IndexSet<Pid>,
 }
@@ -183,6 +185,22 @@ impl Wakes {
         }
     }
 
+    /// A thread that was running has run on.
+    pub fn note_run(&mut self, task: Task, tick: Tick) {
+        let kind = RunKind::Independent;
+        self.runs.push_back(Run { task, tick, kind });
+    }
+
+    /// Some threads of a process may have run without being looked at.
+    pub fn note_unseen(&mut self, pid: Pid, tick: Tick) {
+        self.unseen.insert(pid, tick);
+    }
+
+    /// Whether a wait has just been ended by a thread that has yet to be found.
+    pub fn is_seeking_waker(&self) -> bool {
+        self.ended.iter().any(|it| it.seen_waker.is_none())
+    }
+
     /// A stop of ours has given a waiting thread a turn.
     pub fn note_stop(&mut self, tid: Pid, count: RunCount) {
         (self.waits.get_mut(&tid).into_iter()).for_each(|wait| wait.count = count);
@@ -276,7 +294,8 @@ impl Wakes {
                 self.suspects
                     .extend(IndexSet::<Pid>::from_iter(tids).iter().take(MOST_WATCHED));
             }
-            let only = word.0.and(only_waker(&origins));
+            let are_all_seen = self.unseen.get(&task.pid).is_none_or(|&it| it < earliest);
+            let only = word.0.and(only_waker(&origins)).filter(|_| are_all_seen);
             let inferred = ended
                 .taker
                 .or(only.filter(|&tid| tid != task.tid && earliest >= oldest));
@@ -290,6 +309,7 @@ impl Wakes {
         self.settled = tick;
         let oldest = tick.saturating_sub(REMEMBERED_TICKS);
         while self.runs.pop_front_if(|run| run.tick < oldest).is_some() {}
+        self.unseen.retain(|_, &mut tick| tick >= oldest);
         (self.sightings).retain(|_, (_, seen)| seen.saturating_add(SIGHTING_TICKS) > tick);
         if self.histories.len() > MOST_WORDS {
             self.histories.clear();
@@ -331,7 +351,8 @@ mod tests {
     const PRIVATE: u64 = libc::FUTEX_PRIVATE_FLAG as u64;
 
     /// Each step is a tick. `1w` has thread 1 wait, `1l` on a lock, `1t` with a timeout that has
-    /// passed; `1r` has it run, `1q` after three ticks of waiting for a CPU, `1k` wake the word, and `1x` exit.
+    /// passed; `1r` has it run, `1q` after three ticks of waiting for a CPU, `1k` wake the word, `1u` go
+    /// without a look, and `1x` exit.
     fn wakers(steps: &str) -> Vec<(Pid, Option<Pid>, bool)> {
         let (mut wakes, mut woken, no_time) = (Wakes::new(10), Vec::new(), [0u64; 2]);
         for (step, tick) in steps.split('|').zip(0..) {
@@ -359,6 +380,7 @@ mod tests {
                 };
                 match action[1] {
                     b'k' => wakes.note_call(task, [64, PRIVATE | 1, 0, 0, 0, 0], tick),
+                    b'u' => wakes.note_unseen(task.pid, tick),
                     b'x' => wakes.note_exit(task, tick),
                     _ => wakes.note_look(task, blocked, count, (tick, 1)),
                 }
@@ -377,6 +399,7 @@ mod tests {
             ("the only one that ran",      "1w|||2r 1r",                 vec![(1, Some(2), false)]),
             ("a bystander",                "1w|||2r 3r 1r",              vec![(1, None, false)]),
             ("one that ran a tick before", "1w||2r|3r 1r",               vec![(1, None, false)]),
+            ("one that was not looked at", "1w|||2u 3r 1r",              vec![(1, None, false)]),
             ("one that ended",             "1w|||2x 3r 1r",              vec![(1, Some(2), false)]),
             ("a waiter that is queued",    "1w||2r||3r 1q",              vec![(1, None, false)]),
             ("the same, with one that ran", "1w||2r||1q",                vec![(1, Some(2), false)]),

@@ -52,6 +52,7 @@ impl Rings {
         event.__bindgen_anon_1.sample_period = self.period_ns;
         event.sample_type = (abi::PERF_SAMPLE_TID
             | abi::PERF_SAMPLE_TIME
+            | abi::PERF_SAMPLE_PERIOD
             | abi::PERF_SAMPLE_CALLCHAIN
             | abi::PERF_SAMPLE_REGS_USER
             | abi::PERF_SAMPLE_STACK_USER)

@@ -16,12 +16,13 @@ const EVENTS_DROPPED: &str = "{} is setuid or can't be read, so perf can't sampl
 impl Perf {
     pub(super) fn follow(&mut self, job: &mut Job, ring: usize, record: Record) {
         match record {
-            Record::Sample(tid, copy) => {
-                self.on_sample(
-                    job,
-                    tid,
-                    copy.map_or(CpuSample::InKernel, CpuSample::Sampled),
-                );
+            Record::Sample {
+                tid,
+                period_ns,
+                copy,
+            } => {
+                let sample = copy.map_or(CpuSample::InKernel, CpuSample::Sampled);
+                self.on_sample(job, tid, sample, period_ns);
             }
             Record::Mapped(pid, region) => self.on_mapping(job, pid, region),
             Record::Named {
@@ -42,12 +43,13 @@ impl Perf {
         }
     }
 
-    fn on_sample(&mut self, job: &mut Job, tid: Pid, sample: CpuSample) {
+    fn on_sample(&mut self, job: &mut Job, tid: Pid, sample: CpuSample, period_ns: u64) {
         if job.task(tid).is_none() {
             return;
         }
+        job.note_event(tid);
         let queue = self.queues.entry(tid).or_default();
-        queue.add(sample, self.rings.period_ns);
+        queue.add(sample, period_ns);
         if let Some(sample) = job.request(tid).and_then(|_| queue.fresh()) {
             self.answer(job, tid, sample);
         }
@@ -128,6 +130,9 @@ impl Perf {
     }
 
     fn on_exit(&mut self, job: &mut Job, task: Task) {
+        if job.request(task.tid).is_some() {
+            self.first_period.note_unsampled_end(clock::now());
+        }
         self.settle(job, task.tid);
         self.queues.remove(&task.tid);
         (self.orphans).extend(self.events.remove(&task.tid).into_iter().flatten());

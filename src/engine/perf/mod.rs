@@ -1,6 +1,7 @@
 //! The backend that lets the kernel sample running threads, and stops none.
 
 mod events;
+mod first_period;
 mod follow;
 mod merge;
 mod records;
@@ -16,6 +17,7 @@ use nix::sys::signalfd::SignalFd;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::events::Rings;
+use self::first_period::FirstPeriod;
 use self::merge::Merger;
 use self::records::Record;
 use self::sample_queue::{CpuSample, SampleQueue};
@@ -37,6 +39,8 @@ const AFTER_LOSS: u64 = 200 * MILLISECOND;
 /// Losses come in bursts, and a search reads all of `/proc`.
 const SEARCH_DELAY: u64 = 100 * MILLISECOND;
 const CLOSING_INTERVAL: u64 = 200 * MILLISECOND;
+/// Each can take an interrupt on another CPU.
+const MOST_PERIOD_CHANGES: usize = 4096;
 const MOST_ROUNDS: usize = 10;
 
 const TOO_MANY_THREADS: &str = "{} has more threads than perf events can be opened for, so some \
@@ -49,6 +53,7 @@ pub struct Perf {
     /// Those of threads that have ended. The events of all that a thread started hang on its own.
     orphans: Vec<Event>,
     next_closing_at: u64,
+    first_period: FirstPeriod,
     merger: Merger<(u32, Record)>,
     queues: FxHashMap<Pid, SampleQueue>,
     ready: Epoll,
@@ -82,6 +87,7 @@ impl Perf {
             events: FxHashMap::default(),
             orphans: Vec::new(),
             next_closing_at: 0,
+            first_period: FirstPeriod::default(),
             merger: Merger::new(),
             queues: FxHashMap::default(),
             ready,
@@ -204,12 +210,20 @@ impl Backend for Perf {
         let now = clock::now();
         self.close_orphans(now);
         self.read_rings(job, now.saturating_sub(WRITE_DELAY));
+        if let Some(period_ns) = self.first_period.change(self.rings.period_ns, now) {
+            let events = self.events.values().flatten().chain(&self.orphans);
+            (events.take(MOST_PERIOD_CHANGES)).for_each(|event| event.set_period(period_ns));
+        }
         if self.search_at.take_if(|at| now >= *at).is_some() {
             self.find_unannounced(job);
         }
         if let Ok(Some(_)) = self.child_signals.read_signal() {
             job.has_command_ended = job.command.and_then(wait::peek) == Some(Report::Ended);
         }
+    }
+
+    fn begin_tick(&mut self, job: &mut Job) {
+        self.pump(job);
     }
 
     fn sample_running(&mut self, job: &mut Job, tid: Pid, request: SampleRequest) {

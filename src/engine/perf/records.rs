@@ -14,8 +14,12 @@ const TRAILER: usize = 16;
 
 #[derive(Debug)]
 pub enum Record {
-    /// With no copy if the thread has no 64-bit user state, as when it is exiting.
-    Sample(Pid, Option<Box<StackCopy>>),
+    Sample {
+        tid: Pid,
+        period_ns: u64,
+        /// `None` if the thread has no 64-bit user state, as when it is exiting.
+        copy: Option<Box<StackCopy>>,
+    },
     Mapped(Pid, Region),
     Named {
         task: Task,
@@ -68,8 +72,16 @@ pub fn parse(bytes: &[u8]) -> Option<(u64, Record)> {
     let mut fields = Fields(bytes);
     let (kind, flags) = fields.halves()?;
     if kind == abi::PERF_RECORD_SAMPLE {
-        let (task, time) = (fields.task()?, fields.word()?);
-        return Some((time, Record::Sample(task.tid, parse_stack(fields))));
+        let (tid, time, period_ns) = (fields.task()?.tid, fields.word()?, fields.word()?);
+        let copy = parse_stack(fields);
+        return Some((
+            time,
+            Record::Sample {
+                tid,
+                period_ns,
+                copy,
+            },
+        ));
     }
     let mut trailer = Fields(fields.0.split_off(fields.0.len().checked_sub(TRAILER)?..)?);
     let (_, time) = (trailer.task()?, trailer.word()?);
@@ -145,14 +157,22 @@ mod tests {
     fn sample() -> Vec<u8> {
         let registers = vec![0x5000; arch::PERF_REGISTERS.count_ones() as usize];
         let chain = [2, abi::PERF_CONTEXT_KERNEL, 0xffff_ffff_8100_0000];
-        let head = [abi::PERF_RECORD_SAMPLE.into(), 8 << 32 | 7, 99];
+        let head = [abi::PERF_RECORD_SAMPLE.into(), 8 << 32 | 7, 99, 10];
         let words = [&head[..], &chain, &[2], &registers, &[16, 1, 2, 8]].concat();
         words.into_iter().flat_map(u64::to_le_bytes).collect()
     }
 
     #[test]
     fn a_sample_keeps_only_the_stack_that_was_filled() {
-        let Some((99, Record::Sample(8, Some(copy)))) = parse(&sample()) else {
+        let Some((
+            99,
+            Record::Sample {
+                tid: 8,
+                period_ns: 10,
+                copy: Some(copy),
+            },
+        )) = parse(&sample())
+        else {
             panic!("not a sample");
         };
         assert_eq!(copy.pieces, [(0x5000, 1u64.to_le_bytes().to_vec())]);
@@ -162,7 +182,13 @@ mod tests {
     #[test]
     fn damage_gives_no_more_than_was_there() {
         for_all_damage(&sample(), |bytes| {
-            if let Some((_, Record::Sample(_, Some(copy)))) = parse(bytes) {
+            if let Some((
+                _,
+                Record::Sample {
+                    copy: Some(copy), ..
+                },
+            )) = parse(bytes)
+            {
                 assert!(copy.size() < bytes.len());
             }
         });

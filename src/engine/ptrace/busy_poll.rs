@@ -3,7 +3,7 @@
 //! Each such stop holds a thread until the engine has woken, which takes longer than handling it.
 
 use crate::sys::clock::{self, MICROSECOND, MILLISECOND};
-use crate::sys::proc;
+use crate::sys::proc::RunQueue;
 
 const LENGTH: u64 = 150 * MICROSECOND;
 const QUICK_SUCCESSION: u64 = 2 * MILLISECOND;
@@ -11,6 +11,7 @@ const LOAD_INTERVAL: u64 = 5 * MILLISECOND;
 
 pub struct BusyPoll {
     cpus: usize,
+    run_queue: RunQueue,
     event_at: u64,
     until: u64,
     load_read_at: u64,
@@ -21,6 +22,7 @@ impl BusyPoll {
     pub fn new() -> Self {
         Self {
             cpus: std::thread::available_parallelism().map_or(1, usize::from),
+            run_queue: RunQueue::open(),
             event_at: 0,
             until: 0,
             load_read_at: 0,
@@ -36,7 +38,7 @@ impl BusyPoll {
         }
         if now - self.load_read_at > LOAD_INTERVAL {
             self.load_read_at = now;
-            self.has_spare_cpu = proc::runnable_threads().is_some_and(|it| it <= self.cpus);
+            self.has_spare_cpu = self.run_queue.length().is_some_and(|it| it <= self.cpus);
         }
         if self.has_spare_cpu {
             self.until = now + LENGTH;

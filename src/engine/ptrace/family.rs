@@ -11,26 +11,24 @@ use crate::sys::ptrace;
 const PRIVILEGE_LOST: &str = "{} is setuid or setgid, and runs without that privilege while it is \
     traced; run the sampler as root, or use --no-children or --engine perf";
 
-/// Adds a thread or a process that has stopped for the first time, with this sp.
-pub fn adopt(job: &mut Job, tid: Pid, sp: Option<u64>) {
-    let pid = match ptrace::is_leader(tid) {
-        true => Some(tid),
-        false => (Status::read(&format!("/proc/{tid}/status")).ok()).and_then(|s| s.number("Tgid")),
-    };
-    let task = Task {
-        pid: pid.unwrap_or(tid),
-        tid,
-    };
-    let Ok(stat) = task.stat() else {
-        return;
-    };
-    if task.pid == tid {
-        job.start_process(tid, stat.parent, stat.name.clone(), Origin::Fork);
+/// Adds a thread or a process that has stopped for the first time, with this sp. A thread is likely
+/// to belong to `last_grown`, the process of the one before it.
+pub fn adopt(job: &mut Job, tid: Pid, sp: Option<u64>, last_grown: &mut Pid) -> Option<()> {
+    let is_of = |pid| ptrace::is_thread_of(pid, tid);
+    if !is_of(*last_grown) || *last_grown == tid {
+        if is_of(tid) {
+            let stat = Task::leader(tid).stat().ok()?;
+            job.start_process(tid, stat.parent, stat.name.clone(), Origin::Fork);
+            job.start_thread(Task::leader(tid), Some(stat.name));
+            return Some(());
+        }
+        *last_grown = (Status::read(&format!("/proc/{tid}/status")).ok()?).number("Tgid")?;
     }
-    job.start_thread(task, Some(stat.name));
-    if let Some((thread, sp)) = job.thread(tid).filter(|_| task.pid != tid).zip(sp) {
-        thread.stack.note_first_sp(sp);
-    }
+    // Many threads end before a tick, and the first look at the others reads their own names.
+    let (pid, name) = (*last_grown, job.process(*last_grown)?.name.clone());
+    job.start_thread(Task { pid, tid }, Some(name));
+    job.thread(tid)?.stack.note_first_sp(sp?);
+    Some(())
 }
 
 pub fn note_exec(job: &mut Job, pid: Pid) {

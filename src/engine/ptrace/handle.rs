@@ -78,7 +78,7 @@ impl Tracer {
             (self.forking_threads).extend((event == Event::Fork).then_some((child, tid)));
             job.note_creation(stop.task, child);
         }
-        let is_unwanted = is_new && !self.with_children && ptrace::is_leader(tid);
+        let is_unwanted = is_new && !self.with_children && ptrace::is_thread_of(tid, tid);
         if is_unwanted || event == Event::Exec && stop.is_foreign() {
             let _ = ptrace::release(tid, Release::Detach);
             self.forget(tid);
@@ -133,8 +133,9 @@ impl Tracer {
             job.note_disturbance(pid, kind, call.number);
         }
         match event {
-            _ if is_new => family::adopt(job, tid, stop.sp()),
+            _ if is_new => _ = family::adopt(job, tid, stop.sp(), &mut self.last_grown),
             Event::Exec => family::note_exec(job, tid),
+            Event::Signal(_) | Event::Fork | Event::Clone => _ = job.note_event(tid),
             _ => {}
         }
         let is_birth_or_death = matches!(

@@ -72,6 +72,8 @@ pub struct Tracer {
     zombies: FxHashMap<Pid, Zombie>,
     /// The thread that forked each process.
     forking_threads: FxHashMap<Pid, Pid>,
+    /// The process that last got a new thread.
+    last_grown: Pid,
     scan_at: u64,
     /// Tracees that are guarded or have been asked to stop, and some that no longer are.
     awaited: FxHashSet<Pid>,
@@ -94,6 +96,7 @@ impl Tracer {
             blocking_sockets: BlockingSockets::default(),
             zombies: FxHashMap::default(),
             forking_threads: FxHashMap::default(),
+            last_grown: 0,
             scan_at: if settings.is_embedded { 0 } else { u64::MAX },
             awaited: FxHashSet::default(),
             event_at: 0,
@@ -159,7 +162,9 @@ impl Tracer {
 
     /// Signals merge, so the one from `tid` may stand for other reports too.
     fn on_child_signal(&mut self, job: &mut Job, tid: Pid, now: u64) {
-        self.poll(job, tid);
+        if self.tracees.len() > POLL_COST {
+            self.poll(job, tid);
+        }
         let tracees = &self.tracees;
         let is_awaited = |tracee: &Tracee| tracee.state.is_interrupted || tracee.state.guards;
         (self.awaited).retain(|tid| tracees.get(tid).is_some_and(is_awaited));
@@ -289,6 +294,15 @@ impl Backend for Tracer {
         // A thread whose call is followed can't leave it unseen.
         let may_have_left = has_run && !tracee.state.is_inside_call();
         (tracee.safety).confirm_asleep(&mut thread.files, may_have_left)
+    }
+
+    fn has_made_no_call(&self, tid: Pid) -> bool {
+        self.tracees.get(&tid).is_some_and(Tracee::has_made_no_call)
+    }
+
+    fn has_stayed_awake(&mut self, job: &mut Job, tid: Pid) -> bool {
+        (self.tracees.get(&tid).zip(job.thread(tid)))
+            .is_some_and(|(tracee, thread)| tracee.has_stayed_awake(&mut thread.files))
     }
 
     fn holds(&self, tid: Pid) -> bool {

@@ -18,6 +18,8 @@ use crate::sys::proc::{KernelEntry, Task};
 /// A thread on another CPU stops sooner than this one could go to sleep and wake again.
 const SPIN: u64 = 80 * MICROSECOND;
 
+const LONGEST_PROMPT_STOP: u64 = 500 * MICROSECOND;
+
 /// A stack that has been copied but not sent.
 pub struct Taken {
     task: Task,
@@ -152,14 +154,15 @@ impl Taken {
         let (request, task) = (job.take_request(tid)?, job.task(tid)?);
         let may_rest = request.blocked.is_none() && !job.settings.suspend_always;
         let (process, mut stopped_at) = (job.process(task.pid)?, request.asked_at);
-        if !process.runs.account(tid)?.is_busy() {
+        let (is_busy, noticed_at) = (process.runs.account(tid)?.is_busy(), clock::now());
+        if !is_busy || noticed_at.saturating_sub(stopped_at) > LONGEST_PROMPT_STOP {
             // It may have waited long for a CPU to stop on, and may wait as long to go on.
-            let (before, noticed_at) = (process.runs.account(tid)?.count(), clock::now());
+            let before = process.runs.account(tid)?.count();
             process.recount(tid);
             let account = process.runs.account(tid)?;
             let spent = (account.count().runnable_ns()).saturating_sub(before.runnable_ns());
             stopped_at = noticed_at.min(stopped_at + spent);
-            account.set_resting(may_rest);
+            account.set_resting(may_rest && !is_busy);
         }
         let needs_walk = process.needs_walks;
         if process.mappings.is_unloading_code() {

@@ -10,6 +10,7 @@ use super::transfers::Transfer;
 use crate::model::record::DisturbanceKind;
 use crate::model::registers::Registers;
 use crate::sys::clock;
+use crate::sys::proc::{Status, TaskFiles};
 use crate::sys::ptrace::Release;
 
 #[derive(Default)]
@@ -19,6 +20,8 @@ pub struct Tracee {
     /// The registers at its entry into the call that it is in.
     at_entry: Option<Box<Registers>>,
     guard: Guard,
+    /// Its latest stop was one that we asked for, to sample it while it ran.
+    was_last_sampled: bool,
 }
 
 /// What a stop is, besides its event.
@@ -36,6 +39,18 @@ impl Tracee {
         self.at_entry.as_deref().copied()
     }
 
+    pub fn has_made_no_call(&self) -> bool {
+        self.was_last_sampled && self.state.guards && !self.state.is_interrupted
+    }
+
+    pub fn has_stayed_awake(&self, files: &mut TaskFiles) -> bool {
+        let has_not_slept = |status: Status| {
+            let (sleeps, preemptions) = status.switches();
+            self.safety.history.has_not_slept(sleeps, preemptions)
+        };
+        self.has_made_no_call() || self.was_last_sampled && files.status().is_ok_and(has_not_slept)
+    }
+
     /// Returns whether it is not guarded yet.
     pub fn watch_calls(&mut self) -> bool {
         self.guard.for_watching();
@@ -51,6 +66,7 @@ impl Tracee {
         mut allowances: Option<&mut Allowances>,
     ) -> Actions {
         let now = clock::now();
+        self.was_last_sampled = occasion == Occasion::Sample && event == Event::Trap;
         self.safety.history.note_stop();
         self.safety.end_recheck();
         if let Some(allowances) = &mut allowances {

@@ -8,7 +8,7 @@ use super::name_checks::NameChecks;
 use super::process::{Process, Thread};
 use super::snapshots::{SampleRequest, Snapshots};
 use crate::arch::{self, Call};
-use crate::engine::activity::{Account, Pauses, Schedule};
+use crate::engine::activity::{Account, Pauses, Rest, Schedule};
 use crate::engine::blocked::Wakes;
 use crate::engine::calls::{self, Cut, Subject};
 use crate::engine::channel::Channel;
@@ -40,8 +40,12 @@ pub struct Job {
     pub wakes: Wakes,
     pub(super) runtimes: Runtimes,
     pub(super) processes: FxHashMap<Pid, Process>,
+    /// For each process, how long ticks may pass it over. Kept apart, so that they needn't touch it.
+    pub rests: FxHashMap<Pid, Option<Rest>>,
     /// Each thread's process.
     pids: FxHashMap<Pid, Pid>,
+    /// The threads whose latest snapshots show them running.
+    running: FxHashSet<Pid>,
     maps_reader: MapsReader,
     prewalker: Box<dyn Prewalker>,
     name_checks: NameChecks,
@@ -67,7 +71,9 @@ impl Job {
             pauses: Pauses::default(),
             runtimes,
             processes: FxHashMap::default(),
+            rests: FxHashMap::default(),
             pids: FxHashMap::default(),
+            running: FxHashSet::default(),
             maps_reader: MapsReader::default(),
             prewalker,
             name_checks: NameChecks::default(),
@@ -123,6 +129,45 @@ impl Job {
 
     pub fn account(&mut self, tid: Pid) -> Option<&mut Account> {
         self.process_of(tid)?.runs.account(tid)
+    }
+
+    /// Whether so many of the threads that were running still are.
+    pub fn has_still_running(&mut self, count: usize) -> bool {
+        let is_awake = |tid: &&Pid| {
+            let process = self.pids.get(tid).and_then(|it| self.processes.get_mut(it));
+            (process.and_then(|it| it.threads.get_mut(tid))).is_some_and(Thread::is_awake)
+        };
+        let running = &self.running;
+        count <= running.len() && running.iter().filter(is_awake).take(count).count() == count
+    }
+
+    /// A thread is known to have run, so it needn't wait to be found.
+    pub fn note_event(&mut self, tid: Pid) -> Option<()> {
+        let process = self.process_of(tid)?;
+        (!process.runs.account(tid)?.is_hot()).then(|| process.recount(tid))?;
+        let pid = process.pid;
+        self.end_rest(pid);
+        Some(())
+    }
+
+    /// Has the next tick attend to a process.
+    pub fn end_rest(&mut self, pid: Pid) {
+        (self.rests.get_mut(&pid).into_iter()).for_each(|rest| *rest = None);
+    }
+
+    /// For a thread that was last seen on `cpu`.
+    pub fn request_for_running(
+        &mut self,
+        tid: Pid,
+        tick: Tick,
+        cpu: usize,
+    ) -> Option<SampleRequest> {
+        Some(SampleRequest {
+            since: self.thread(tid)?.snapshots.next_since(tick),
+            asked_at: clock::now(),
+            blocked: None,
+            is_prompt: self.account(tid)?.is_busy() && nix::sched::sched_getcpu() != Ok(cpu),
+        })
     }
 
     /// The snapshot that a thread is owed.
@@ -186,6 +231,7 @@ impl Job {
             process.runtime = parent.runtime.inherited();
         }
         self.processes.insert(pid, process);
+        self.rests.insert(pid, None);
         self.peers.add_process(pid);
         self.channel.send(Observation::ProcessStarted {
             pid,
@@ -199,6 +245,7 @@ impl Job {
     pub fn end_process(&mut self, pid: Pid) {
         self.end_threads(pid);
         if self.processes.remove(&pid).is_some() {
+            self.rests.remove(&pid);
             self.peers.remove_process(pid);
             let time_ns = self.elapsed();
             self.channel
@@ -231,6 +278,7 @@ impl Job {
         let tick = self.schedule.tick_at(now);
         process.add_thread(task, name.clone(), tick);
         self.pids.insert(tid, pid);
+        self.end_rest(pid);
         self.channel.send(Observation::ThreadStarted {
             pid,
             tid,
@@ -255,6 +303,8 @@ impl Job {
             let pid = process.pid;
             process.remove_thread(tid);
             let tick = self.schedule.tick_at(clock::now());
+            self.end_rest(pid);
+            self.running.remove(&tid);
             self.peers.end_wait(tid);
             self.wakes.note_exit(Task { pid, tid }, tick);
             self.channel.send(Observation::ThreadEnded { tid, tick });
@@ -297,6 +347,7 @@ impl Job {
 
     /// Has every thread sampled afresh from this tick on.
     pub fn restart_snapshots(&mut self, tick: Tick) {
+        self.rests.values_mut().for_each(|rest| *rest = None);
         for process in self.processes.values_mut() {
             for (&tid, thread) in &mut process.threads {
                 thread.snapshots = Snapshots::new(tick);
@@ -377,9 +428,12 @@ impl Job {
         };
         let has_own_stack = !matches!(stack, Stack::Unchanged);
         thread.snapshots.note(since, wait.clone(), has_own_stack);
-        if let Some(account) = self.account(tid) {
-            account.set_running(wait.state.is_running());
-        }
+        let is_running = wait.state.is_running();
+        (self.account(tid).into_iter()).for_each(|account| account.set_running(is_running));
+        match is_running {
+            true => self.running.insert(tid),
+            false => self.running.remove(&tid),
+        };
         self.channel.send(Observation::Snapshot(Snapshot {
             tid,
             since,

@@ -5,7 +5,7 @@ use rustc_hash::FxHashMap;
 use super::runtime::ProcessRuntime;
 use super::snapshots::Snapshots;
 use super::titles::Title;
-use crate::engine::activity::{Counters, RunClocks, RunDetector, SearchBudgets};
+use crate::engine::activity::{Changes, Counters, Polling, RunClocks, RunDetector, SteadyRun};
 use crate::engine::blocked::{LastCall, Locks};
 use crate::engine::memory::{Mappings, StackHints};
 use crate::model::observation::Origin;
@@ -35,6 +35,7 @@ pub struct Thread {
     pub snapshots: Snapshots,
     pub last_call: LastCall,
     pub stack: StackHints,
+    pub steady_run: SteadyRun,
     pub(super) name: String,
     /// The recorder has been told that it has had a CPU.
     pub(super) has_run: bool,
@@ -66,6 +67,7 @@ impl Process {
             snapshots: Snapshots::new(start),
             last_call: LastCall::default(),
             stack: StackHints::default(),
+            steady_run: SteadyRun::default(),
             name,
             has_run: false,
         };
@@ -81,20 +83,29 @@ impl Process {
         self.threads.remove(&tid);
     }
 
+    pub fn has_lock_waiters(&self) -> bool {
+        self.locks.has_waiters() || self.locks.is_incomplete() || self.runtime.has_waiters()
+    }
+
     /// Reads a thread's count again, and says whether it has changed.
     pub fn recount(&mut self, tid: Pid) -> bool {
         (self.runs).recount(tid, &mut KernelClocks(self.pid, &mut self.threads))
     }
 
-    /// The threads whose latest snapshots may no longer hold.
-    pub fn changed_threads(&mut self, budgets: &mut SearchBudgets) -> Vec<Pid> {
-        (self.runs).changed(&mut KernelClocks(self.pid, &mut self.threads), budgets)
+    /// Called once on every tick.
+    pub fn changes(&mut self, now: u64, polling: &mut Polling) -> Changes {
+        (self.runs).changes(now, &mut KernelClocks(self.pid, &mut self.threads), polling)
     }
 }
 
 impl Thread {
     pub fn name(&self) -> &str {
         &self.name
+    }
+
+    /// Whether it is running or waiting for a CPU at this moment.
+    pub fn is_awake(&mut self) -> bool {
+        matches!(self.files.entry(), Ok(None))
     }
 
     pub fn has_run(&self) -> bool {
@@ -120,7 +131,7 @@ impl RunClocks for KernelClocks<'_> {
     }
 
     fn is_awake(&mut self, tid: Pid) -> bool {
-        (self.1.get_mut(&tid)).is_some_and(|thread| matches!(thread.files.entry(), Ok(None)))
+        (self.1.get_mut(&tid)).is_some_and(Thread::is_awake)
     }
 
     fn note_cold(&mut self, tid: Pid) {

@@ -78,6 +78,10 @@ impl ProcessRuntime {
         }
     }
 
+    pub(super) fn has_waiters(&self) -> bool {
+        !self.waiters.is_empty()
+    }
+
     pub(super) fn thread_name(&self, tid: Pid) -> Option<&str> {
         self.threads.get(&tid)?.name.as_deref()
     }

@@ -1,6 +1,6 @@
 //! A process's command line, which it may overwrite with a title.
 
-use crate::model::command::{self, MOST_BYTES};
+use crate::model::command::MOST_BYTES;
 use crate::sys::clock::{MILLISECOND, SECOND};
 use crate::sys::proc::Task;
 
@@ -19,13 +19,17 @@ impl Title {
         self.stale = Some(task);
     }
 
+    pub fn is_stale(&self) -> bool {
+        self.stale.is_some()
+    }
+
     /// One that has changed twice is read after every run.
     pub fn is_due(&self, now: u64) -> bool {
         self.stale.is_some() && (now >= self.next_at || self.changes > 2)
     }
 
-    /// The words, if they are news.
-    pub fn read(&mut self, now: u64) -> Option<Vec<String>> {
+    /// The words with a zero between them, if they are news.
+    pub fn read(&mut self, now: u64) -> Option<Vec<u8>> {
         self.gap = (self.gap * 2).clamp(20 * MILLISECOND, SECOND / 2);
         self.next_at = now + self.gap;
         let bytes = self.stale.take()?.command_line(MOST_BYTES).ok()?;
@@ -33,7 +37,7 @@ impl Title {
         let hash = crc32fast::hash(&bytes);
         (std::mem::replace(&mut self.hash, hash) != hash).then(|| {
             (self.changes, self.gap, self.next_at) = (self.changes.saturating_add(1), 0, now);
-            command::masked(bytes[..length].split(|&byte| byte == 0))
+            bytes[..length].to_vec()
         })
     }
 }

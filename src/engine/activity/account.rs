@@ -1,0 +1,181 @@
+//! What the kernel's count of run time says about one thread.
+
+use super::share_correction::ShareCorrection;
+use super::turns::Turn;
+use crate::model::Tick;
+use crate::sys::clock::{MICROSECOND, MILLISECOND, SECOND};
+use crate::sys::proc::RunCount;
+
+const HOT_FOR: u64 = 2 * SECOND;
+/// With a margin.
+const LONGEST_KERNEL_TICK: u64 = 20 * MILLISECOND;
+// Of run time in about the last second.
+const MOST_DOZING_LOAD: u64 = 3 * MILLISECOND;
+const MOST_LIGHT_LOAD: u64 = 50 * MILLISECOND;
+const LONGEST_BRIEF_WAIT: u64 = 500 * MICROSECOND;
+const CONTENDED_FOR: u64 = 50 * MILLISECOND;
+/// A thread dozes once it has gone back to the same wait so often.
+const RETURNS_OF_DOZING: u8 = 2;
+
+/// How much a hot thread does.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Load {
+    /// It wakes only to go back to the same wait, so its latest snapshot is likely to hold.
+    Dozing,
+    /// It sleeps most of the time.
+    Light,
+    Heavy,
+}
+
+#[derive(Default)]
+pub struct Account {
+    /// As last read.
+    pub(super) count: RunCount,
+    /// The latest snapshot holds for as long as `count` equals this.
+    rests_at: Option<RunCount>,
+    /// When `count` was last seen to change; 0 if never.
+    pub(super) ran_at: u64,
+    /// When it was last known to be as its latest snapshot has it.
+    pub(super) unchanged_at: u64,
+    pub(super) is_hot: bool,
+    /// As its latest snapshot has it.
+    pub(super) is_running: bool,
+    is_busy: bool,
+    /// When it was last seen to have waited for a CPU.
+    queued_at: u64,
+    /// Its run time up to `ran_at`, of which each second counts for less than the next.
+    load_ns: u64,
+    /// How often in a row it was found in the same wait again. `None` until it is seen to sleep.
+    returns: Option<u8>,
+    pub(super) turn: Turn,
+    /// The ticks since its last look at which it may have been running unseen.
+    pub(super) unseen_ticks: Tick,
+    /// `count` at its last look.
+    looked_at: RunCount,
+    correction: ShareCorrection,
+    /// How much of its time of waiting for a CPU has been reported, or came before the recording.
+    reported_queued_ns: Option<u64>,
+}
+
+impl Account {
+    pub fn count(&self) -> RunCount {
+        self.count
+    }
+
+    /// Whether it has had a CPU to itself lately.
+    pub fn is_busy(&self) -> bool {
+        self.is_busy
+    }
+
+    pub fn is_hot(&self) -> bool {
+        self.is_hot
+    }
+
+    pub fn has_run(&self) -> bool {
+        self.ran_at != 0
+    }
+
+    /// When it was last known not to have run since its latest snapshot.
+    pub fn unchanged_at(&self) -> u64 {
+        self.unchanged_at
+    }
+
+    /// It has run only because a stop of ours woke it.
+    pub fn forget_run(&mut self) {
+        self.ran_at = 0;
+    }
+
+    pub fn is_resting(&self) -> bool {
+        self.rests_at == Some(self.count)
+    }
+
+    /// Says whether the latest snapshot holds until the thread runs again.
+    pub fn set_resting(&mut self, is_resting: bool) {
+        self.rests_at = is_resting.then_some(self.count);
+    }
+
+    pub fn set_running(&mut self, is_running: bool) {
+        self.is_running = is_running;
+        self.returns = self.returns.map(|it| if is_running { 0 } else { it });
+    }
+
+    pub fn note_look(&mut self, now: u64) {
+        (self.looked_at, self.unchanged_at) = (self.count, now);
+    }
+
+    /// It has been found in a wait, which may be the one that it was last found in.
+    pub fn note_wait(&mut self, is_same: bool) {
+        let returns = self.returns.filter(|_| is_same);
+        self.returns = Some(returns.map_or(0, |it| it.saturating_add(1)));
+    }
+
+    /// Whether the latest snapshot should stand for this tick too, to keep the running share true.
+    pub fn is_state_short(&mut self, now: u64, period_ns: u64) -> bool {
+        (self.correction).holds(now, self.count, self.is_running, period_ns)
+    }
+
+    /// Whether it has mostly waited for a CPU since it was last seen running, and has yet to run
+    /// for a period.
+    pub fn has_hardly_moved(&self, period_ns: u64) -> bool {
+        let ran = self.count.run_ns.saturating_sub(self.looked_at.run_ns);
+        let queued = (self.count.queued_ns).saturating_sub(self.looked_at.queued_ns);
+        self.is_running && ran < period_ns && queued > period_ns / 4
+    }
+
+    /// The ticks at which it was running while it waited for its turn. Fractions go by chance.
+    pub fn take_unseen(&mut self, period_ns: u64) -> Tick {
+        let ticks = u64::from(std::mem::take(&mut self.unseen_ticks));
+        let Some(before) = self.rests_at.filter(|_| ticks > 0 && !self.is_running) else {
+            return 0;
+        };
+        let ran = (self.count.runnable_ns()).saturating_sub(before.runnable_ns());
+        // The last tick's part is for that tick to see.
+        let unseen = (ran / (ticks + 1)).min(period_ns) * ticks;
+        ((unseen + fastrand::u64(..period_ns)) / period_ns) as Tick
+    }
+
+    /// The whole periods for which it has waited for a CPU since this was last asked.
+    pub fn take_queued(&mut self, now: u64, period_ns: u64) -> u32 {
+        // The kernel counts a wait only at its end. A running thread's count changes more often.
+        let unchanged_for = now.saturating_sub(self.ran_at + LONGEST_KERNEL_TICK);
+        let is_waiting = self.is_running && self.has_run() && self.count.run_ns > 0;
+        let queued_ns = self.count.queued_ns + if is_waiting { unchanged_for } else { 0 };
+        let reported = self.reported_queued_ns.get_or_insert(queued_ns);
+        let periods = queued_ns.saturating_sub(*reported) / period_ns;
+        *reported += periods * period_ns;
+        periods.min(u32::MAX.into()) as u32
+    }
+
+    /// `count` has changed from `before`.
+    pub(super) fn note_run(&mut self, before: RunCount, now: u64) {
+        let ran = self.count.run_ns.saturating_sub(before.run_ns);
+        let (load_ns, age) = (self.load_ns.min(SECOND), now.saturating_sub(self.ran_at));
+        self.load_ns = (load_ns + ran.min(SECOND)) * SECOND / (SECOND + age);
+        if self.count.queued_ns.saturating_sub(before.queued_ns) > LONGEST_BRIEF_WAIT {
+            self.queued_at = now;
+        }
+        self.ran_at = now;
+    }
+
+    /// A tick has read `count`.
+    pub(super) fn note_read(&mut self, now: u64) {
+        // One that waits for a CPU at this moment shows it only by having waited before.
+        self.is_busy = self.is_running && now.saturating_sub(self.queued_at) > CONTENDED_FOR;
+        if self.is_resting() {
+            (self.unchanged_at, self.unseen_ticks) = (now, 0);
+        }
+    }
+
+    pub(super) fn load(&self) -> Load {
+        match (self.returns, self.load_ns) {
+            (Some(RETURNS_OF_DOZING..), ..MOST_DOZING_LOAD) => Load::Dozing,
+            (Some(_), ..MOST_LIGHT_LOAD) => Load::Light,
+            _ => Load::Heavy,
+        }
+    }
+
+    pub(super) fn stays_hot(&self, now: u64) -> bool {
+        let is_recent = self.has_run() && now.saturating_sub(self.ran_at) <= HOT_FOR;
+        is_recent || self.is_running || !self.is_resting()
+    }
+}

@@ -1,0 +1,27 @@
+//! Tells when a thread that only computes needs no look through `/proc` before its next stop.
+
+use crate::sys::clock::MILLISECOND;
+use crate::sys::proc::Stat;
+
+/// Another thread may rename it meanwhile, or it may begin to wait for pages.
+const LONGEST_GAP: u64 = 100 * MILLISECOND;
+
+#[derive(Default)]
+pub struct SteadyRun {
+    faults: u64,
+    cpu: usize,
+    until: u64,
+}
+
+impl SteadyRun {
+    pub fn note_look(&mut self, stat: &Stat, now: u64) {
+        let is_steady = stat.state == b'R' && stat.faults == self.faults;
+        let until = if is_steady { now + LONGEST_GAP } else { 0 };
+        (self.faults, self.cpu, self.until) = (stat.faults, stat.cpu, until);
+    }
+
+    /// The CPU that it was last seen on, if that look will do for a thread that has made no call.
+    pub fn cpu(&self, now: u64) -> Option<usize> {
+        (now < self.until).then_some(self.cpu)
+    }
+}
