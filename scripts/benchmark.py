@@ -2,7 +2,8 @@
 """Measures what sampling costs, beside other tools, and prints Markdown tables.
 
 Usage: scripts/benchmark.py [SECTION]...
-Sections: pause stops python pandas vms threads jobs guard attach (the default), and churn, which takes ten minutes.
+Sections: pause stops python pandas vms threads sleepers jobs cargo guard attach (the default), and churn, which
+takes ten minutes.
 
 Run it on a quiet machine after `cargo build --release`. It needs cc, perf, eu-stack, py-spy, pandas, java, node,
 nginx, wrk, redis-server and redis-benchmark. Rounds are interleaved; a cell is the median and the quartiles.
@@ -33,6 +34,11 @@ VARIANTS = {
     "sampler": [],
     "`--suspend always`": ["--suspend", "always"],
     "`--engine perf`": ["--engine", "perf"],
+}
+TOOLS: dict[str, list[str]] = {
+    "sampler": [*RUN, "--"],
+    "`--engine perf`": [*RUN, "--engine", "perf", "--"],
+    "`perf record`, dwarf": [*PERF, "-F", "100", "--call-graph=dwarf", "--"],
 }
 
 
@@ -105,6 +111,7 @@ def stops() -> None:
     commands: dict[str, list[object]] = {
         "30 frames": [build("gaps"), 5],
         "`rustc -O`": ["rustc", "-O", PROGRAMS / "work.rs"],
+        "16 running threads": [build("spinners"), 16, 10],
     }
     for name, command in commands.items():
         run(*RUN, "--stats", "stats.json", "--", *command)
@@ -197,26 +204,61 @@ def pandas() -> None:
     print(f"The largest difference from `py-spy --idle` is {gap * 100:.1f} points, for {name}.")
 
 
-def steady_state(crowd: str, idle: int, wakers: int, options: Sequence[str]) -> str:
-    """The busy thread's stops give the rate that was really held."""
-    with started(crowd, idle, wakers, 60) as target:
-        next_line(target)
-        with started(*ATTACH, "-p", target.pid, *options) as sampler:
-            time.sleep(3)
-            stops, cpu = status(target.pid, "voluntary_ctxt_switches"), cpu_seconds(sampler.pid)
-            time.sleep(5)
-            rate = (status(target.pid, "voluntary_ctxt_switches") - stops) / 5
-            share = (cpu_seconds(sampler.pid) - cpu) / 5
-            memory = status(sampler.pid, "VmHWM") / 1024
-    return f"{share:.1%}, {memory:.0f} MB" + ("" if "perf" in options else f", {rate:.0f} Hz")
+def steady_state(target: int, *tool: object) -> tuple[float, float]:
+    """Its share of a core, and its peak memory in MB."""
+    with started(*tool) as sampler:
+        time.sleep(3)
+        cpu = cpu_seconds(sampler.pid)
+        time.sleep(3)
+        result = (cpu_seconds(sampler.pid) - cpu) / 3, status(sampler.pid, "VmHWM") / 1024
+        sampler.terminate()
+        sampler.wait()
+    while status(target, "TracerPid"):
+        time.sleep(0.01)
+    return result
 
 
 def threads() -> None:
-    crowd = build("crowd")
-    table("one busy thread, and", *VARIANTS)
-    for idle, wakers in ((0, 0), (1000, 0), (950, 50), (10000, 0)):
-        cells = [steady_state(crowd, idle, wakers, options) for options in VARIANTS.values()]
-        row([f"{idle:,} idle, {wakers} waking", *cells])
+    crowd, watch = build("crowd"), build("watch")
+    workloads: dict[str, list[object]] = {
+        "nothing else": [crowd, 0, 0],
+        "1,000 idle threads": [crowd, 1000, 0],
+        "950 idle, and 50 that wake ten times a second": [crowd, 950, 50],
+        "10,000 idle threads": [crowd, 10000, 0],
+        "1,000 idle processes": [build("brood"), 1000],
+    }
+    table("one busy thread, and", "share of a core", "× the floor", "memory", "`--engine perf`")
+    for name, workload in workloads.items():
+        with started(*workload, 600) as target:
+            next_line(target)
+            attach = [*ATTACH, "-p", target.pid]
+            tools = [[watch, target.pid], attach, [*attach, "--engine", "perf"]]
+            trials = [[steady_state(target.pid, *tool) for tool in tools] for _ in range(3)]
+        ours, perf = (median(it[tool][0] for it in trials) for tool in (1, 2))
+        ratio = median(it[1][0] / it[0][0] for it in trials)
+        row([name, f"{ours:.1%}", f"{ratio:.1f}", f"{trials[0][1][1]:.0f} MB", f"{perf:.1%}"])
+
+
+def sleepers() -> None:
+    """Whether time is counted rightly where threads are looked at in turn."""
+    rota = build("rota")
+    workloads: dict[str, list[object]] = {
+        "500 processes, 30 ms every 20 s": ["processes", 500, 20000, 30000],
+        "3,000 threads, 30 ms every 100 s": ["threads", 3000, 100000, 30000],
+        "300 processes, 1 ms every 0.5 s": ["processes", 300, 500, 1000],
+        "500 threads, 1 ms every 0.5 s": ["threads", 500, 500, 1000],
+        "4,000 threads that wake twice a second": ["threads", 4000, 500, 0],
+    }
+    table("workers", "running time, × the kernel's", "of it with a stack", "ticks missed", "sampler's CPU")
+    for name, workload in workloads.items():
+        truth = printed(*RUN, "--stats", "stats.json", "--", rota, *workload, 20)
+        stats = json.loads(Path("stats.json").read_text())
+        folded = run(SAMPLER, "report", "out.sampler", "--mode", "cpu", "-o", "-")
+        lines = [it.rsplit(" ", 1) for it in folded.splitlines() if "worker" in it or "[unwind error" in it]
+        total, whole = (sum(int(count) for stack, count in lines if it in stack) for it in ("", "worker"))
+        missed = stats["missed_ticks"] / (stats["missed_ticks"] + stats["ticks"])
+        cpu = stats["sampler_cpu_ns"] / stats["duration_ns"]
+        row([name, f"{total / 100 / truth:.2f}", f"{whole / total:.0%}", f"{missed:.0%}", f"{cpu:.0%}"])
 
 
 def timed(command: str, *wrapper: object) -> float:
@@ -239,20 +281,37 @@ def over_bare(trial: Callable[..., float], wrappers: Mapping[str, Sequence[objec
     return [spread([a / b for a, b in zip(it, bare)]) for it in times.values()]
 
 
+def cargo_build(*wrapper: object) -> tuple[float, float]:
+    """Its seconds, and the wrapper's CPU time over its own. That ratio is free of the host's noise."""
+    run("rm", "-rf", "target")
+    script = (
+        "a=$(date +%s%N); cargo build -q; echo $(($(date +%s%N) - a)); cat /proc/$$/stat /proc/$PPID/stat"
+    )
+    nanoseconds, shell, parent = (it.split() for it in run(*wrapper, "sh", "-c", script).splitlines()[:3])
+    return int(nanoseconds[0]) / 1e9, sum(map(int, parent[13:15])) / sum(map(int, shell[15:17]))
+
+
 def jobs() -> None:
-    run("cargo", "init", "--name", "work", "--vcs", "none")
-    run("cargo", "add", "serde_json@1", "regex-syntax@0.8")
-    run("cargo", "fetch")
     trials: dict[str, Callable[..., float]] = {
         "1,000 fork + exec": partial(timed, "for i in $(seq 1000); do /bin/true; done"),
+        "3,000 threads started and joined": partial(lambda *it: printed(*it[1:], it[0]), build("relay")),
         "redis-benchmark": redis,
-        "`cargo build`": partial(timed, "rm -rf target; cargo build -q"),
     }
-    wrappers = {name: [*RUN, *options, "--"] for name, options in VARIANTS.items()}
-    wrappers["`perf record`, dwarf"] = [*PERF, "-F", "100", "--call-graph=dwarf", "--"]
+    wrappers = {"a tracer that does nothing": [build("follow")], **TOOLS}
     table("time, × bare", *wrappers)
     for job, trial in trials.items():
         row([job, *over_bare(trial, wrappers)])
+
+
+def cargo() -> None:
+    run("cargo", "init", "--name", "work", "--vcs", "none")
+    run("cargo", "add", "serde_json@1", "regex-syntax@0.8")
+    run("cargo", "fetch")
+    trials = [{name: cargo_build(*it) for name, it in {"bare": [], **TOOLS}.items()} for _ in range(ROUNDS)]
+    table("`cargo build`", "time, × bare", "the tool's CPU time, in % of the job's")
+    for name in TOOLS:
+        times = [it[name][0] / it["bare"][0] for it in trials]
+        row([name, spread(times), spread([it[name][1] * 100 for it in trials], 1)])
 
 
 def nginx(*wrapper: object) -> float:
@@ -310,9 +369,8 @@ def churn() -> None:
 
 
 def main() -> None:
-    sections = {
-        it.__name__: it for it in (pause, stops, python, pandas, vms, threads, jobs, guard, attach, churn)
-    }
+    every = (pause, stops, python, pandas, vms, threads, sleepers, jobs, cargo, guard, attach, churn)
+    sections = {it.__name__: it for it in every}
     chosen = sys.argv[1:] or [name for name in sections if name != "churn"]
     if not set(chosen) <= set(sections):
         raise SystemExit(__doc__)

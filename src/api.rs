@@ -107,13 +107,19 @@ impl Capture {
     }
 
     fn new(named: Named) -> Self {
-        let mut warnings = Vec::from_iter(named.reader.warning().filter(|_| !named.is_live));
-        let (about_names, input) = (named.warnings.clone(), named.into_input());
+        let (input, mut warnings) = (named.into_input(), Vec::new());
         if let Some(recording) = input.recording() {
+            warnings.extend(recording.damage.clone());
             let is_empty = recording.spans.is_empty();
             warnings.extend(is_empty.then(|| "the recording holds no samples".to_owned()));
             warnings.extend(recording.costs.disturbance_warnings());
-            warnings.extend(recording.warnings.iter().cloned().chain(about_names));
+            warnings.extend(
+                recording
+                    .warnings
+                    .iter()
+                    .chain(&recording.naming_warnings)
+                    .cloned(),
+            );
         }
         Self {
             inputs: [input],

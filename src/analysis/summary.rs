@@ -66,6 +66,8 @@ pub struct Summary {
     #[serde(skip)]
     max_depth: u32,
     #[serde(skip)]
+    deepest_stack: u32,
+    #[serde(skip)]
     known_engine: Option<Engine>,
 }
 
@@ -86,7 +88,13 @@ impl Summary {
                 self.max_depth = self.max_depth.max(recording.header.max_depth);
                 self.add_costs(recording);
                 self.alarms.extend(recording.costs.disturbance_warnings());
-                self.warnings.extend(recording.warnings.iter().cloned());
+                (self.warnings).extend(
+                    recording
+                        .naming_warnings
+                        .iter()
+                        .chain(&recording.warnings)
+                        .cloned(),
+                );
                 advice.extend(symbolize::advice(recording));
             }
         }
@@ -142,6 +150,7 @@ impl Summary {
         add(&mut self.ticks, costs.ticks);
         add(&mut self.missed_ticks, costs.missed_ticks);
         add(&mut self.stops, costs.stops);
+        self.deepest_stack = self.deepest_stack.max(costs.deepest_stack);
         let delay_ns = (costs.longest_stride).saturating_mul(recording.header.period_ns);
         self.wake_delay_ns = self.wake_delay_ns.max(delay_ns);
         add(&mut self.dropped_stacks, costs.dropped_stacks);
@@ -184,11 +193,7 @@ impl Summary {
             .saturating_sub(self.truncated_runtime_stacks);
         if is_notable(truncated) {
             let (share, depth) = (share(truncated, stacks), self.max_depth);
-            let remedy = match depth {
-                ..256 => "use --max-depth 512".to_owned(),
-                MOST_DEPTH.. => "that is the most that can be kept".to_owned(),
-                _ => format!("use --max-depth {}", (depth * 8).min(MOST_DEPTH)),
-            };
+            let remedy = depth_remedy(depth, self.deepest_stack);
             self.warnings.push(format!(
                 "{share} of stacks were cut at {depth} frames; {remedy}"
             ));
@@ -336,6 +341,23 @@ impl Summary {
 
     pub fn write_json(&self, out: &mut dyn Write) -> io::Result<()> {
         writeln!(out, "{}", serde_json::to_string_pretty(self)?)
+    }
+}
+
+fn depth_remedy(depth: u32, deepest: u32) -> String {
+    // Only a few were measured, so there is room for deeper ones.
+    let enough = |frames: u32| {
+        (frames.min(MOST_DEPTH) * 3 / 2)
+            .next_multiple_of(50)
+            .min(MOST_DEPTH)
+    };
+    match depth {
+        MOST_DEPTH.. => "that is the most that can be kept".to_owned(),
+        _ if deepest > depth => format!(
+            "the deepest seen had {deepest}, so use --max-depth {}",
+            enough(deepest)
+        ),
+        _ => format!("use --max-depth {}", (depth * 8).clamp(512, MOST_DEPTH)),
     }
 }
 

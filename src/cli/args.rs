@@ -1,4 +1,5 @@
 //! The commands and their options. Help, completions and the manual page all come from here.
+//! The few that most people need have no heading, which puts them first.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -24,7 +25,8 @@ Examples:
   sampler run -- make -j8                 profile a command into flamegraph.svg
   sampler attach --pid 1234 -d 30s        profile a running process for 30 seconds
   sampler dump --pid 1234                 see why it hangs
-  sampler report flamegraph.sampler -f text --mode cpu";
+  sampler report flamegraph.sampler --blame -o profile.html
+                                          the same recording, each wait with its cause";
 
 /// A wall-clock profiler that needs no root, no perf and no rebuild
 ///
@@ -172,6 +174,7 @@ pub struct Recording {
     #[command(flatten)]
     pub sampling: Sampling,
     /// Stop sampling after this long, as in 30, 30s, 500ms or 2m
+    #[arg(help_heading = None, display_order = 1)]
     #[arg(short, long, value_name = "TIME", value_parser = values::positive_time)]
     pub duration: Option<Duration>,
     /// Start with sampling off, until SIGUSR2
@@ -199,6 +202,7 @@ pub struct Recording {
 pub struct Sampling {
     /// Samples per second of each thread
     #[arg(short, long, value_name = "HZ", default_value_t = DEFAULT_RATE, value_parser = up_to(MOST_RATE))]
+    #[arg(help_heading = None, display_order = 4)]
     pub rate: u32,
     /// Machine frames to keep of each stack, innermost first
     #[arg(long, value_name = "N", default_value_t = DEFAULT_DEPTH, value_parser = up_to(MOST_DEPTH))]
@@ -235,6 +239,7 @@ pub struct Output {
     /// (pprof), .speedscope.json, .firefox.json[.gz], .trace.json (Chrome), .pftrace (Perfetto)
     /// or .syscap (Sysprof).
     #[arg(short, long = "output", value_name = "FILE")]
+    #[arg(help_heading = None, display_order = 0)]
     pub outputs: Vec<PathBuf>,
     /// The format, where the ending doesn't say
     #[arg(short, long, value_name = "NAME", value_parser = PossibleValuesParser::new(products::format_names()))]
@@ -265,7 +270,7 @@ pub struct Publishing {
 #[command(next_help_heading = "View")]
 pub struct ViewOptions {
     /// Show all time, time running (on a CPU, or queued for one), or time blocked
-    #[arg(long, default_value = "wall")]
+    #[arg(long, default_value = "wall", help_heading = None, display_order = 3)]
     mode: ModeName,
     /// The frames that stand before each stack
     #[arg(long, value_name = "WHAT", default_value = "thread")]
@@ -300,7 +305,7 @@ pub struct ViewOptions {
     #[arg(long)]
     reverse: bool,
     /// Follow each wait with what the thread that it waits for was doing
-    #[arg(long)]
+    #[arg(long, help_heading = None, display_order = 2)]
     blame: bool,
     /// Keep only the chain of work that decided when the job ended
     #[arg(long)]
@@ -428,30 +433,8 @@ impl Diff {
         })
     }
 
-    /// An ending of `.json` that is no other format's means a diff's own JSON.
     pub fn products(&self) -> Result<Vec<Product>, Usage> {
-        let Output {
-            outputs, format, ..
-        } = &self.output;
-        let mut products = Vec::new();
-        for path in outputs {
-            let is_json = path
-                .extension()
-                .is_some_and(|it| it.eq_ignore_ascii_case("json"));
-            let format = format.as_deref().or(is_json.then_some(products::JSON));
-            let planned =
-                products::plan(std::slice::from_ref(path), format, true).map_err(as_usage)?;
-            products.extend(
-                planned
-                    .into_iter()
-                    .filter(|it| !products.contains(it))
-                    .collect::<Vec<_>>(),
-            );
-        }
-        match products.is_empty() {
-            true => self.output.products(true),
-            false => Ok(products),
-        }
+        products::plan_diff(&self.output.outputs, self.output.format.as_deref()).map_err(as_usage)
     }
 }
 

@@ -8,9 +8,8 @@ use anyhow::{Result, bail};
 use super::args::Diff;
 use super::report::{Loader, refuse_to_overwrite, tidy_when_ended};
 use super::{Usage, terminal};
-use crate::analysis::Summary;
 use crate::analysis::diff::{Comparison, Measure};
-use crate::export::{DiffFormat, diff_headlines};
+use crate::export::{DiffFormat, Format, diff_headlines};
 use crate::profile::{Input, View};
 use crate::session;
 use crate::session::destination::Destination;
@@ -60,7 +59,7 @@ pub fn diff(arguments: Diff) -> Result<ExitCode> {
             terminal::say(&format!("Wrote {destination}"));
         }
     }
-    warn(&comparison, loader.summary, quiet);
+    warn(&comparison, quiet);
     if !is_by_time {
         return Ok(ExitCode::SUCCESS);
     }
@@ -68,8 +67,7 @@ pub fn diff(arguments: Diff) -> Result<ExitCode> {
     let comparison = rebuilt(comparison, view_of(&DiffFormat::JSON));
     let verdict = comparison.verdict();
     let is_printed = |it: &Product| {
-        it.destination == Destination::Stdout
-            && matches!(it.content, Content::Export(format) if format.name == "text")
+        it.destination == Destination::Stdout && it.content == Content::Export(Format::TEXT)
     };
     if (!quiet || verdict.has_failed()) && !products.iter().any(is_printed) {
         let lines = diff_headlines(&comparison, &verdict, &comparison.changes());
@@ -104,12 +102,13 @@ fn rebuilt(comparison: Comparison, view: View) -> Comparison {
     }
 }
 
-fn warn(comparison: &Comparison, about_names: Summary, quiet: bool) {
+fn warn(comparison: &Comparison, quiet: bool) {
     let sides = || comparison.sides.iter();
-    let lesser = about_names
-        .warnings
-        .iter()
-        .chain(sides().flat_map(|it| it.warnings()));
+    let recordings = sides()
+        .flat_map(|it| it.inputs)
+        .filter_map(Input::recording);
+    let lesser =
+        (recordings.flat_map(|it| &it.naming_warnings)).chain(sides().flat_map(|it| it.warnings()));
     let all = sides()
         .flat_map(|it| &it.emptiness)
         .chain(lesser.filter(|_| !quiet));

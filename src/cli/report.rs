@@ -54,7 +54,12 @@ pub fn report(arguments: Report) -> Result<()> {
         !wants_capture || inputs[0].recording().is_some_and(|it| !it.is_imported),
         one_capture()
     );
-    publisher.publish(&inputs, loader.copy.as_deref(), &products, loader.summary);
+    publisher.publish(
+        &inputs,
+        loader.copy.as_deref(),
+        &products,
+        Summary::default(),
+    );
     publisher.finish()
 }
 
@@ -87,7 +92,6 @@ pub fn refuse_to_overwrite(
 
 pub struct Loader {
     symbolizer: Symbolizer,
-    pub summary: Summary,
     /// Where to put a complete copy of the capture that is loaded.
     copy: Option<Arc<File>>,
 }
@@ -100,18 +104,16 @@ impl Loader {
 
         Self {
             symbolizer,
-            summary: Summary::default(),
             copy: None,
         }
     }
 
     pub fn load(&mut self, path: &Path) -> Result<Input> {
         let (names, copy) = (&mut self.symbolizer, self.copy.clone());
-        let loaded = session::load(path, names, copy, &mut terminal::progress)?;
+        let input = session::load(path, names, copy, &mut terminal::progress)?;
         // Even --quiet doesn't hide that the profile is not all there.
-        loaded.damage.iter().for_each(|it| terminal::warn(it));
-        self.summary.warnings.extend(loaded.warnings);
-        Ok(loaded.input)
+        (input.recording().iter().flat_map(|it| &it.damage)).for_each(|it| terminal::warn(it));
+        Ok(input)
     }
 }
 

@@ -1,7 +1,5 @@
 //! What follows a job's lifecycle and gets the stacks of its running threads.
 
-use std::os::fd::BorrowedFd;
-
 use anyhow::Result;
 
 use super::targets::{Job, SampleRequest};
@@ -29,10 +27,8 @@ pub struct Abilities {
 
 pub(super) trait Backend {
     fn abilities(&self) -> Abilities;
-    /// Readable when `pump` has work.
-    fn descriptor(&self) -> BorrowedFd<'_>;
-    /// When `pump` must next be called, readable or not.
-    fn wake_at(&self) -> u64;
+    /// Sleeps until that time or a SIGCHLD, and handles what has happened.
+    fn wait(&mut self, job: &mut Job, until: u64);
     /// Follows a child from its coming exec on.
     fn await_exec(&mut self, pid: Pid) -> Result<()>;
     /// Adds a process to the job, with all its threads.
@@ -44,7 +40,7 @@ pub(super) trait Backend {
     /// Does what can't wait until the backend is dropped.
     fn finish(&mut self, job: &mut Job);
 
-    /// Handles what has happened without making its descriptor readable.
+    /// Handles what has happened without ending `wait`.
     fn begin_tick(&mut self, _job: &mut Job) {}
     /// Arranges for a better snapshot of a blocked thread, if that does it no harm.
     fn stop_blocked(&mut self, _job: &mut Job, _tid: Pid, _request: SampleRequest) {}

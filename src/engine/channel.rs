@@ -1,13 +1,12 @@
 //! The engine's link to the other threads: observations out, orders in.
 
-use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicI32, AtomicU64, Ordering::Relaxed};
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use nix::sys::eventfd::{EfdFlags, EventFd};
-
+use crate::model::Pid;
 use crate::model::observation::{Observation, Retake, Snapshot, Stack};
+use crate::sys::signals;
 
 /// Beyond this, stacks are dropped and counted.
 const MOST_STACK_BYTES: usize = 16 << 20;
@@ -26,11 +25,11 @@ pub enum Order {
 }
 
 /// Neither side ever waits for the other to do work.
+#[derive(Default)]
 pub struct Channel {
     queue: Mutex<Queue>,
     filled: Condvar,
-    orders: Mutex<Vec<Order>>,
-    ordered: EventFd,
+    orders: Mutex<Orders>,
     /// When the command was last seen to receive each standard signal.
     pub delivered_at: [AtomicU64; 32],
     /// The signal that has the command stopped, or 0.
@@ -47,23 +46,27 @@ struct Queue {
     is_busy: bool,
 }
 
+#[derive(Default)]
+struct Orders {
+    waiting: Vec<Order>,
+    engine: Option<Pid>,
+}
+
+/// While this lives, an order wakes the thread that made it.
+pub(super) struct Listening(Arc<Channel>);
+
+impl Drop for Listening {
+    fn drop(&mut self) {
+        lock(&self.0.orders).engine = None;
+    }
+}
+
 /// What these mutexes guard stays sound even if a holder panics.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Channel {
-    pub fn new() -> std::io::Result<Self> {
-        Ok(Self {
-            queue: Mutex::default(),
-            filled: Condvar::new(),
-            orders: Mutex::default(),
-            ordered: EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?,
-            delivered_at: [const { AtomicU64::new(0) }; 32],
-            stop_signal: AtomicI32::new(0),
-        })
-    }
-
     pub fn send(&self, observation: Observation) {
         let mut queue = lock(&self.queue);
         if let Observation::Snapshot(Snapshot {
@@ -128,18 +131,27 @@ impl Channel {
     }
 
     pub fn order(&self, order: Order) {
-        lock(&self.orders).push(order);
-        let _ = self.ordered.write(1);
+        let mut orders = lock(&self.orders);
+        orders.waiting.push(order);
+        // The engine waits for this signal anyway, which is cheaper than to wait for a descriptor too.
+        orders
+            .engine
+            .into_iter()
+            .for_each(signals::send_child_signal);
     }
 
-    /// Readable while there are orders.
-    pub(super) fn descriptor(&self) -> BorrowedFd<'_> {
-        self.ordered.as_fd()
+    /// The calling thread must block SIGCHLD.
+    pub(super) fn listen(self: Arc<Self>) -> Listening {
+        lock(&self.orders).engine = Some(nix::unistd::gettid().as_raw());
+        Listening(self)
+    }
+
+    pub(super) fn has_orders(&self) -> bool {
+        !lock(&self.orders).waiting.is_empty()
     }
 
     pub(super) fn take_orders(&self) -> Vec<Order> {
-        let _ = self.ordered.read();
-        std::mem::take(&mut lock(&self.orders))
+        std::mem::take(&mut lock(&self.orders).waiting)
     }
 
     pub(super) fn note_delivery(&self, signal: i32, time: u64) {

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
+use nix::sys::signal::{SigSet, Signal};
 
 use super::attach::Attacher;
 use super::backend::{Abilities, Backend};
@@ -56,8 +57,10 @@ pub fn run(
     on_start: impl FnOnce(u64, Abilities) -> Result<()>,
 ) -> Result<()> {
     clock::be_punctual();
+    SigSet::from(Signal::SIGCHLD).thread_block()?;
+    let _listening = channel.clone().listen();
     let backend: Box<dyn Backend> = match settings.backend {
-        BackendChoice::Ptrace => Box::new(Tracer::new(&settings)?),
+        BackendChoice::Ptrace => Box::new(Tracer::new(&settings)),
         BackendChoice::Perf { ring_pages } => Box::new(Perf::new(&settings, ring_pages)?),
     };
     let mut driver = Driver {
@@ -113,15 +116,14 @@ impl Driver {
 
     fn sample(&mut self) -> Result<()> {
         loop {
-            let wake_at = self.wake_at().min(self.backend.wake_at());
-            let descriptors = [self.backend.descriptor(), self.job.channel.descriptor()];
-            let [has_events, has_orders] = clock::sleep_until(wake_at, descriptors);
-            if has_events || clock::now() >= self.backend.wake_at() {
-                self.backend.pump(&mut self.job);
-            }
-            if has_orders {
-                self.obey();
-            }
+            // A tick may have taken the signal that came with an order.
+            let wake_at = if self.job.channel.has_orders() {
+                0
+            } else {
+                self.wake_at()
+            };
+            self.backend.wait(&mut self.job, wake_at);
+            self.obey();
             let now = clock::now();
             if self.is_over(now) {
                 return Ok(());

@@ -233,6 +233,7 @@ impl Look<'_> {
             let request = SampleRequest {
                 since,
                 asked_at: clock::now(),
+                runnable_ns: self.job.account(tid)?.count().runnable_ns(),
                 blocked: Some(entry),
                 is_prompt: false,
             };

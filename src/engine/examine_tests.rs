@@ -1,7 +1,6 @@
 //! What a look at a thread gives, with threads of this process and a backend that only takes notes.
 
 use std::io::{PipeReader, PipeWriter, Read, pipe};
-use std::os::fd::BorrowedFd;
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -48,10 +47,7 @@ impl Backend for Notes {
             occupies_ptrace: false,
         }
     }
-    fn descriptor(&self) -> BorrowedFd<'_> {
-        unreachable!()
-    }
-    fn wake_at(&self) -> u64 {
+    fn wait(&mut self, _: &mut Job, _: u64) {
         unreachable!()
     }
     fn await_exec(&mut self, _: Pid) -> anyhow::Result<()> {
@@ -150,7 +146,7 @@ fn look(doing: Doing, change: fn(&mut Settings), walk: StackEnd) -> Vec<Event> {
             wait_until(|| task.stat().is_err());
         }
     }
-    let (mut settings, channel) = (Settings::at_rate(100), Arc::new(Channel::new().unwrap()));
+    let (mut settings, channel) = (Settings::at_rate(100), Arc::new(Channel::default()));
     change(&mut settings);
     let (mut job, mut notes) = (
         Job::new(

@@ -78,13 +78,14 @@ fn watch(job: &mut Job, backend: &mut dyn Backend, tid: Pid) -> Option<()> {
     let name = job.thread(tid)?.name().to_owned();
     let is_spared = job.settings.once || job.settings.only_blocked || job.settings.excludes(&name);
     (!is_spared && backend.watch_calls(tid)).then_some(())?;
-    let is_resting = job.account(tid)?.is_resting();
+    let (is_resting, count) = job.account(tid).map(|it| (it.is_resting(), it.count()))?;
     let thread = job.thread(tid)?;
     let (since, wait) = thread.snapshots.latest()?;
     if is_resting && wait.state == State::Blocked && thread.snapshots.request.is_none() {
         let request = SampleRequest {
             since: *since,
             asked_at: clock::now(),
+            runnable_ns: count.runnable_ns(),
             blocked: Some(thread.last_call.entry()?),
             is_prompt: false,
         };

@@ -13,7 +13,7 @@ const MOST_CHANGES: usize = 500;
 pub fn write(comparison: &Comparison, out: &mut dyn Write) -> io::Result<()> {
     let (verdict, changes) = (comparison.verdict(), comparison.changes());
     let [before, after] = [0, 1].map(|side| {
-        let runs = &verdict.sides[side];
+        let runs = &verdict.sides.0[side];
         json!({
             "command": comparison.sides[side].command,
             "seconds": to_nanosecond(runs.mean()),
@@ -29,10 +29,10 @@ pub fn write(comparison: &Comparison, out: &mut dyn Write) -> io::Result<()> {
         "summary": headlines(comparison, &verdict, &changes).join(" "),
         "before": before,
         "after": after,
-        "growth": verdict.growth(),
+        "growth": verdict.sides.growth(),
         "limit": verdict.limit.map(to_nanosecond),
-        "noise": to_nanosecond(verdict.noise.margin),
-        "test": verdict.noise.test,
+        "noise": to_nanosecond(verdict.sides.noise().margin),
+        "test": verdict.sides.noise().test,
         "timed": comparison.is_timed(),
         "changes": Vec::from_iter(kept.map(|(_, it)| change(it))),
     });
@@ -42,10 +42,10 @@ pub fn write(comparison: &Comparison, out: &mut dyn Write) -> io::Result<()> {
 fn change(change: &Change) -> Value {
     json!({
         "function": change.function,
-        "before": to_nanosecond(change.sides[0].mean()),
-        "after": to_nanosecond(change.sides[1].mean()),
+        "before": to_nanosecond(change.sides.0[0].mean()),
+        "after": to_nanosecond(change.sides.0[1].mean()),
         "wait": change.wait,
-        "beyond_noise": change.is_beyond_noise(),
+        "beyond_noise": change.sides.is_beyond_noise(),
         "consequence": change.is_consequence,
     })
 }

@@ -55,6 +55,7 @@ pub struct Format {
 }
 
 impl Format {
+    pub const TEXT: Self = text::FORMAT;
     pub const ALL: &'static [Self] = &[
         svg::FORMAT,
         page::FORMAT,

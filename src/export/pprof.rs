@@ -10,6 +10,7 @@ use super::wire::write_field;
 use crate::model::pprof_schema as schema;
 use crate::model::record::TRUNCATED;
 use crate::model::text::hex;
+use crate::model::trie::intern;
 use crate::profile::{Interner, Profile, Row};
 
 pub const FORMAT: Format = Format {
@@ -57,8 +58,7 @@ struct Tables<'p> {
 
 impl Tables<'_> {
     fn string(&mut self, text: &str) -> u64 {
-        let known = self.strings.get_index_of(text);
-        known.unwrap_or_else(|| self.strings.insert_full(text.to_owned()).0) as u64
+        intern(&mut self.strings, text).into()
     }
 
     fn sample(&mut self, row: &Row, deepest: usize) -> schema::Sample {

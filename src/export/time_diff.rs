@@ -25,13 +25,13 @@ pub fn write(comparison: &Comparison, out: &mut dyn Write) -> io::Result<()> {
         writeln!(out, "\n   change    before     after  function")?;
     }
     for change in rows {
-        let [before, after] = change.sides.each_ref().map(|it| seconds(it.mean()));
-        let doubt = if change.is_beyond_noise() {
+        let [before, after] = change.sides.0.each_ref().map(|it| seconds(it.mean()));
+        let doubt = if change.sides.is_beyond_noise() {
             ""
         } else {
             " (within noise)"
         };
-        let growth = signed_seconds(change.growth());
+        let growth = signed_seconds(change.sides.growth());
         writeln!(
             out,
             "{growth:>9} {before:>9} {after:>9}  {}{doubt}",
@@ -48,17 +48,17 @@ pub fn notable<'c, 'p>(
 ) -> Vec<&'c Change<'p>> {
     let largest = changes
         .iter()
-        .map(|it| it.growth().abs())
+        .map(|it| it.sides.growth().abs())
         .fold(0.0, f64::max);
     let grown = changes
         .iter()
         .take(most_grown)
-        .filter(|it| it.growth() > SMALLEST_ROW * largest);
+        .filter(|it| it.sides.growth() > SMALLEST_ROW * largest);
     let last = &changes[changes.len().saturating_sub(most_shrunk)..];
     grown
         .chain(
             last.iter()
-                .filter(|it| it.growth() < -SMALLEST_ROW * largest),
+                .filter(|it| it.sides.growth() < -SMALLEST_ROW * largest),
         )
         .collect()
 }
@@ -80,8 +80,8 @@ pub fn headlines(comparison: &Comparison, verdict: &Verdict, changes: &[Change])
         ""
     };
     let ([before, after], growth) = (
-        verdict.sides.each_ref().map(|it| it.mean()),
-        verdict.growth(),
+        verdict.sides.0.each_ref().map(|it| it.mean()),
+        verdict.sides.growth(),
     );
     let share = match before {
         0.0 => String::new(),
@@ -103,7 +103,7 @@ pub fn headlines(comparison: &Comparison, verdict: &Verdict, changes: &[Change])
             "Passed: ",
             format!(", which is within the limit of {limit}"),
         ),
-        None if verdict.is_beyond_noise() => ("", String::new()),
+        None if verdict.sides.is_beyond_noise() => ("", String::new()),
         None => ("", ", which is within the noise".to_owned()),
     };
     let mut lines = vec![format!(
@@ -115,6 +115,7 @@ pub fn headlines(comparison: &Comparison, verdict: &Verdict, changes: &[Change])
     )];
     lines.extend(
         verdict
+            .sides
             .is_beyond_noise()
             .then(|| causes(changes, growth))
             .flatten(),
@@ -126,10 +127,10 @@ pub fn headlines(comparison: &Comparison, verdict: &Verdict, changes: &[Change])
 /// One function's time can be much steadier than the total.
 fn hint(verdict: &Verdict, changes: &[Change]) -> Option<String> {
     let limit =
-        (verdict.limit).filter(|_| verdict.is_over_limit() && !verdict.is_beyond_noise())?;
-    let mut over = changes.iter().take_while(|it| it.growth() > limit);
-    let change = over.find(|it| !it.is_consequence && it.is_beyond_noise())?;
-    let (place, growth) = (place(change), signed_seconds(change.growth()));
+        (verdict.limit).filter(|_| verdict.is_over_limit() && !verdict.sides.is_beyond_noise())?;
+    let mut over = changes.iter().take_while(|it| it.sides.growth() > limit);
+    let change = over.find(|it| !it.is_consequence && it.sides.is_beyond_noise())?;
+    let (place, growth) = (place(change), signed_seconds(change.sides.growth()));
     Some(format!(
         "{place} ({growth}) grew beyond its own noise; more runs would tell whether the total did."
     ))
@@ -137,10 +138,10 @@ fn hint(verdict: &Verdict, changes: &[Change]) -> Option<String> {
 
 /// A wait for the job's own work is named only if nothing else changed beyond its noise.
 fn causes(changes: &[Change], growth: f64) -> Option<String> {
-    let size = |it: &Change| it.growth() * growth.signum();
+    let size = |it: &Change| it.sides.growth() * growth.signum();
     let mut named = Vec::from_iter(changes.iter().filter(|it| size(it) > 0.0));
     named.sort_by(|a, b| size(b).total_cmp(&size(a)));
-    let is_cause = |it: &&Change| !it.is_consequence && it.is_beyond_noise();
+    let is_cause = |it: &&Change| !it.is_consequence && it.sides.is_beyond_noise();
     if named.iter().any(is_cause) {
         named.retain(is_cause);
     }
@@ -149,8 +150,9 @@ fn causes(changes: &[Change], growth: f64) -> Option<String> {
         .iter()
         .take(MOST_NAMED)
         .filter(|it| size(it) >= SMALLEST_NAMED * largest);
-    let named =
-        Vec::from_iter(named.map(|it| format!("{} ({})", place(it), signed_seconds(it.growth()))));
+    let named = Vec::from_iter(
+        named.map(|it| format!("{} ({})", place(it), signed_seconds(it.sides.growth()))),
+    );
     let verb = if growth > 0.0 { "grew" } else { "shrank" };
     Some(format!("It {verb} most in {}.", named.join(", ")))
 }
@@ -160,7 +162,7 @@ pub fn details(comparison: &Comparison, verdict: &Verdict) -> Vec<String> {
     let sides = ["Before:", "After: "]
         .into_iter()
         .zip(&comparison.sides)
-        .zip(&verdict.sides);
+        .zip(&verdict.sides.0);
     let mut lines = Vec::from_iter(sides.map(|((label, profile), runs)| {
         let spread = runs
             .spread()
@@ -172,13 +174,13 @@ pub fn details(comparison: &Comparison, verdict: &Verdict) -> Vec<String> {
             shortened(&profile.command, 60)
         )
     }));
-    let (margin, confidence) = (seconds(verdict.noise.margin), 100.0 * CONFIDENCE);
+    let (margin, confidence) = (seconds(verdict.sides.noise().margin), 100.0 * CONFIDENCE);
     let by_test = |test| {
         format!(
             "Noise:  a change under {margin} may be chance ({test} t-test, one-sided, {confidence}%)"
         )
     };
-    lines.push(match verdict.noise.test {
+    lines.push(match verdict.sides.noise().test {
         Test::Welch => by_test("Welch's"),
         Test::Student => by_test("Student's"),
         Test::SamplingError => format!(

@@ -553,6 +553,9 @@ pub struct Costs {
     /// The most ticks that passed, on average, between two looks at a thread that mostly sleeps.
     #[prost(uint64, tag = "13")]
     pub longest_stride: u64,
+    /// The frames of the deepest among a few cut stacks that were walked to their ends.
+    #[prost(uint32, tag = "14")]
+    pub deepest_stack: u32,
 }
 
 /// Calls of one name whose result tracing was seen to change in one way.

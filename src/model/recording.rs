@@ -43,8 +43,9 @@ pub struct Recording {
     pub cpu_limit: CpuLimit,
     pub tasks: Vec<Task>,
     pub warnings: Vec<String>,
-    /// What reading the file and naming its frames had to say. A capture doesn't keep it.
-    pub notes: Vec<String>,
+    /// That the file is not all there. A capture keeps neither this nor the next.
+    pub damage: Option<String>,
+    pub naming_warnings: Vec<String>,
     /// It comes from another profiler, which saw only running threads, and its addresses are only numbers.
     pub is_imported: bool,
     pub costs: Costs,
@@ -97,7 +98,8 @@ impl Recording {
             cpu_limit: CpuLimit::default(),
             tasks: Vec::new(),
             warnings: Vec::new(),
-            notes: Vec::new(),
+            damage: None,
+            naming_warnings: Vec::new(),
             is_imported: false,
             costs: Costs::default(),
             names: FxHashMap::default(),

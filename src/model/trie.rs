@@ -6,6 +6,12 @@ use rustc_hash::FxBuildHasher;
 /// Numbers each distinct value, in the order of first sight.
 pub type Interner<T> = IndexSet<T, FxBuildHasher>;
 
+/// A text's number. Only a new one is copied.
+pub fn intern(texts: &mut Interner<String>, text: &str) -> u32 {
+    let known = texts.get_index_of(text);
+    known.unwrap_or_else(|| texts.insert_full(text.to_owned()).0) as u32
+}
+
 /// Node 0 is the empty path, and a node's parent comes before it.
 #[derive(Clone, Debug, Default)]
 pub struct Trie {

@@ -1,7 +1,7 @@
 //! A profile's frames and stacks, each stored once.
 
 use crate::model::frame::FrameKind;
-use crate::model::trie::{Interner, Trie};
+use crate::model::trie::{Interner, Trie, intern};
 
 /// A stack, without the frames of its group.
 pub type StackId = u32;
@@ -77,6 +77,24 @@ impl Stacks {
         self.trie.edge(stack)
     }
 
+    /// Goes out through the callers until one's stack `is_known`. Gives that, and the stacks on the
+    /// way with their innermost frames, outermost first.
+    pub fn beyond(
+        &self,
+        mut stack: StackId,
+        is_known: impl Fn(StackId) -> bool,
+    ) -> (StackId, Vec<(StackId, u32)>) {
+        let mut unknown = Vec::new();
+        while !is_known(stack)
+            && let Some((callers, frame)) = self.split(stack)
+        {
+            unknown.push((stack, frame));
+            stack = callers;
+        }
+        unknown.reverse();
+        (stack, unknown)
+    }
+
     /// Innermost first.
     pub fn frame_ids(&self, stack: StackId) -> impl Iterator<Item = u32> {
         self.trie.keys(stack)
@@ -92,8 +110,7 @@ impl Stacks {
     }
 
     pub(super) fn intern(&mut self, text: &str) -> TextId {
-        let known = self.texts.get_index_of(text);
-        known.unwrap_or_else(|| self.texts.insert_full(text.to_owned()).0) as TextId
+        intern(&mut self.texts, text)
     }
 
     /// A frame of which only the name is known.

@@ -116,19 +116,13 @@ impl<'p> Tree<'p> {
     fn add_stack(
         &mut self,
         stacks: &Stacks,
-        (base, mut stack): (u32, StackId),
+        (base, stack): (u32, StackId),
         labels: &[(u32, bool)],
         known: &mut [(u32, u32)],
     ) -> u32 {
-        let mut unknown = Vec::new();
-        while known[stack as usize].0 != base
-            && let Some((callers, frame)) = stacks.split(stack)
-        {
-            unknown.push((stack, frame));
-            stack = callers;
-        }
+        let (stack, unknown) = stacks.beyond(stack, |it| known[it as usize].0 == base);
         let mut node = known[stack as usize].1;
-        for (stack, frame) in unknown.into_iter().rev() {
+        for (stack, frame) in unknown {
             node = self.child(node, labels[frame as usize]);
             known[stack as usize] = (base, node);
         }

@@ -1,5 +1,6 @@
 //! Turns observations into records: unwinds each snapshot in the address space of its time.
 
+mod depth_probe;
 mod files;
 mod host;
 mod journal;

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
+use super::depth_probe::DepthProbe;
 use super::space::Space;
 use crate::model::Pid;
 use crate::model::observation::{Memory, Prewalk, Prewalker};
@@ -19,6 +20,7 @@ use crate::unwind::{AddressSpace, Walker};
 pub struct Spaces {
     code: Arc<Mutex<FxHashMap<Pid, Versioned>>>,
     pub runtimes: Runtimes,
+    pub(super) depth_probe: DepthProbe,
 }
 
 type Versioned = (u64, Arc<AddressSpace>);
@@ -84,6 +86,7 @@ impl Prewalker for TablePrewalker {
         let latest = self.spaces.code.try_lock().ok()?.get(&pid).cloned();
         let (_, space) = latest.filter(|latest| latest.0 == version)?;
         let walk = self.walker.walk(&space, registers, segments, memory);
+        (self.spaces.depth_probe).follow(&walk, &mut self.walker, (&space, registers), memory);
         (walk.end != StackEnd::NotSampled).then(|| Prewalk {
             end: walk.end,
             top: walk.top,

@@ -35,7 +35,7 @@ pub struct Recorder<S> {
     pub(super) modules: Modules,
     pub(super) relations: Relations,
     pub(super) names: RuntimeNames,
-    spaces: Spaces,
+    pub(super) spaces: Spaces,
     tally: Tally,
     /// Whether a sanitizer would be disturbed, and hasn't been spoken of yet.
     watches_for_sanitizer: bool,
@@ -426,6 +426,7 @@ impl<S: Sink> Recorder<S> {
     /// Writes what a reader needs to show everything so far.
     pub fn write_progress(&mut self) {
         self.journal.write(Record::Progress(self.tally.progress));
+        self.tally.costs.deepest_stack = self.spaces.depth_probe.deepest();
         (self.journal).write(Record::Costs(Box::new(self.tally.costs.clone())));
         // A map can be opened only while its mount is there.
         for mapping in self.processes.values().flat_map(|it| &it.space.mappings) {

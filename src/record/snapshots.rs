@@ -137,8 +137,10 @@ impl<S: Sink> Recorder<S> {
 
     fn walk(&mut self, space: &Space, task: Task, copy: &StackCopy) -> Walk {
         let memory = &mut Copied(copy, task.tid, self.host.as_mut());
-        self.walker
-            .walk(&space.code, &copy.registers, copy.segments(), memory)
+        let (walker, start) = (&mut self.walker, (&*space.code, &copy.registers));
+        let walk = walker.walk(start.0, start.1, copy.segments(), memory);
+        (self.spaces.depth_probe).follow(&walk, walker, start, memory);
+        walk
     }
 
     fn activity(&mut self, pid: Pid, wait: Wait) -> Activity {

@@ -19,6 +19,9 @@ use crate::sys::clock::{self, MILLISECOND, SECOND};
 use crate::sys::files;
 
 const BATCH_TIME: Duration = Duration::from_millis(100);
+/// For once no new code has been seen for a while, so that no stack is likely to need a retake.
+const CALM_BATCH_TIME: Duration = Duration::from_millis(250);
+const CALM_AFTER: u64 = SECOND;
 const FLUSH_INTERVAL: u64 = 500 * MILLISECOND;
 const SWEEP_INTERVAL: u64 = 5 * SECOND;
 const CANNOT_WRITE: &str = "sampling ended early; make room for the capture, or choose another \
@@ -107,7 +110,14 @@ impl Capturing {
     ) -> Result<()> {
         let mut next = Some(first);
         let (mut flushed_at, mut swept_at, mut first_tick) = (0, clock::now(), 0);
+        let mut calm_from = 0;
         while let Some(batch) = next {
+            if batch
+                .iter()
+                .any(|it| matches!(it, Observation::Maps { .. }))
+            {
+                calm_from = clock::now() + CALM_AFTER;
+            }
             for observation in batch {
                 let boundary = match observation {
                     Observation::Interval(tick) => Some(tick),
@@ -150,7 +160,11 @@ impl Capturing {
             let (threads, samples) = recorder.extent();
             self.live.threads.store(threads, Relaxed);
             self.live.samples.store(samples, Relaxed);
-            next = self.channel.receive(BATCH_TIME);
+            next = (self.channel).receive(if now < calm_from {
+                BATCH_TIME
+            } else {
+                CALM_BATCH_TIME
+            });
         }
         Ok(())
     }

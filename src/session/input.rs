@@ -18,20 +18,13 @@ use crate::{capture, import};
 const START_LENGTH: u64 = 16;
 const MOST_RUNS: usize = 1000;
 
-pub struct Loaded {
-    pub input: Input,
-    /// That the file is not all there.
-    pub damage: Option<String>,
-    pub warnings: Vec<String>,
-}
-
 /// `-` is standard input. If it is a capture, `copy` gets a complete copy of it.
 pub fn load(
     path: &Path,
     names: &mut Symbolizer,
     copy: Option<Arc<File>>,
     progress: Progress,
-) -> Result<Loaded> {
+) -> Result<Input> {
     // /dev/stdin can't be opened if it is a socket, or another user's pipe.
     let (name, opened) = match path == Path::new("-") {
         true => {
@@ -46,11 +39,7 @@ pub fn load(
     ((&file).take(START_LENGTH).read_to_end(&mut start)).with_context(cannot_read)?;
     if !capture::has_ending(path) && !capture::has_magic(&start) {
         import::ensure_size(file.metadata()?.len()).with_context(cannot_read)?;
-        return Ok(Loaded {
-            input: import::read(&name, start.chain(file))?,
-            damage: None,
-            warnings: Vec::new(),
-        });
+        return import::read(&name, start.chain(file));
     }
     // A capture is read out of order, which a pipe doesn't allow. And one that is to be
     // completed must not grow meanwhile.
@@ -61,15 +50,10 @@ pub fn load(
         file = whole;
     }
     let mut named = Named::file(file, &name, names, progress)?;
-    let damage = named.reader.warning();
     if let Some(copy) = copy {
         (named.reader.complete(copy)).context("can't copy the capture")?;
     }
-    Ok(Loaded {
-        damage,
-        warnings: named.warnings.clone(),
-        input: named.into_input(),
-    })
+    Ok(named.into_input())
 }
 
 /// The files of a folder of repeated runs, or the path itself. A run may have left several files,

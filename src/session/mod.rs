@@ -130,7 +130,7 @@ impl Session {
             Subject::Running(targets) if !plan.settings.once => Preloaded::of(targets.pids.clone()),
             _ => Preloaded::default(),
         };
-        let (channel, spaces) = (Arc::new(Channel::new()?), Spaces::default());
+        let (channel, spaces) = (Arc::<Channel>::default(), Spaces::default());
         let engine_ended = Arc::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC)?);
         let (method, max_depth) = (plan.method, plan.max_depth as usize);
         let walker = move || Walker::new(method, max_depth);

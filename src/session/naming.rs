@@ -19,8 +19,8 @@ pub struct Named {
     pub reader: Reader,
     /// About names.
     pub warnings: Vec<String>,
-    /// It comes straight from the recorder, so it is not yet meant to be complete.
-    pub is_live: bool,
+    /// That a file is not all there. What comes straight from the recorder is not yet meant to be.
+    damage: Option<String>,
 }
 
 impl Named {
@@ -38,7 +38,7 @@ impl Named {
     ) -> Result<Self> {
         let mut named = Self::new(
             Reader::open_at(segment.file.clone(), "the capture", start)?,
-            true,
+            None,
         );
         named.name(&segment.sources, names, progress);
         Ok(named)
@@ -51,7 +51,9 @@ impl Named {
         names: &mut Symbolizer,
         progress: Progress,
     ) -> Result<Self> {
-        let mut named = Self::new(Reader::open(Arc::new(file), name)?, false);
+        let reader = Reader::open(Arc::new(file), name)?;
+        let damage = reader.warning();
+        let mut named = Self::new(reader, damage);
         named.name(&FxHashMap::default(), names, progress);
         Ok(named)
     }
@@ -64,19 +66,16 @@ impl Named {
     }
 
     pub fn into_input(self) -> Input {
-        let damage = self.reader.warning().filter(|_| !self.is_live);
         let mut recording = self.reader.into_recording();
-        recording
-            .notes
-            .extend(damage.into_iter().chain(self.warnings));
+        (recording.damage, recording.naming_warnings) = (self.damage, self.warnings);
         Input::Recording(recording)
     }
 
-    fn new(reader: Reader, is_live: bool) -> Self {
+    fn new(reader: Reader, damage: Option<String>) -> Self {
         Self {
             reader,
             warnings: Vec::new(),
-            is_live,
+            damage,
         }
     }
 

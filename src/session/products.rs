@@ -62,6 +62,25 @@ impl Content {
 
 /// `owns_stdout` is false where a command may be writing there.
 pub fn plan(outputs: &[PathBuf], format: Option<&str>, owns_stdout: bool) -> Result<Vec<Product>> {
+    plan_with(outputs, format, owns_stdout, |_| None)
+}
+
+/// An ending of `.json` that is no other format's means a diff's own JSON.
+pub fn plan_diff(outputs: &[PathBuf], format: Option<&str>) -> Result<Vec<Product>> {
+    plan_with(outputs, format, true, |path| {
+        path.extension()?
+            .eq_ignore_ascii_case(JSON)
+            .then_some(Content::Json)
+    })
+}
+
+/// `by_default` is for a path whose ending names no format, when none was chosen either.
+fn plan_with(
+    outputs: &[PathBuf],
+    format: Option<&str>,
+    owns_stdout: bool,
+    by_default: fn(&Path) -> Option<Content>,
+) -> Result<Vec<Product>> {
     let chosen = format.map(Content::named);
     let default = [PathBuf::from(match (format, chosen) {
         (Some("text" | "folded" | JSON), _) if owns_stdout => "-".to_owned(),
@@ -80,7 +99,8 @@ pub fn plan(outputs: &[PathBuf], format: Option<&str>, owns_stdout: bool) -> Res
             .file()
             .is_none()
             .then(|| Content::named("folded"));
-        let Some(content) = Content::for_path(path).or(chosen).or(for_stream) else {
+        let content = Content::for_path(path).or(chosen).or(by_default(path));
+        let Some(content) = content.or(for_stream) else {
             bail!(
                 "the ending of {} names no format; use {} or {}, or give --format",
                 path.display(),

@@ -2,10 +2,14 @@
 
 use std::io;
 use std::sync::OnceLock;
+use std::time::Duration;
 
 use nix::sys::resource::{Resource, setrlimit};
 use nix::sys::signal::{self, SigHandler, SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::sys::time::TimeSpec;
+
+use crate::model::Pid;
 
 /// The state of the process before anything in it had changed any.
 pub struct Given {
@@ -67,6 +71,25 @@ pub fn divert(signals: &SigSet) -> io::Result<SignalFd> {
     signals.thread_block()?;
     let flags = SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC;
     Ok(SignalFd::with_flags(signals, flags)?)
+}
+
+/// Takes a SIGCHLD, which must be blocked, after waiting at most so long. Returns who sent it.
+pub fn await_child(most_ns: u64) -> Option<Pid> {
+    let timeout = TimeSpec::from(Duration::from_nanos(most_ns));
+    let child = SigSet::from(Signal::SIGCHLD);
+    // SAFETY: all zeros is a valid `siginfo_t`, the call writes only to it, and the pid is an
+    // integer whichever member of the union was filled in.
+    unsafe {
+        let mut info: libc::siginfo_t = std::mem::zeroed();
+        let taken = libc::sigtimedwait(child.as_ref(), &raw mut info, timeout.as_ref());
+        (taken > 0).then(|| info.si_pid())
+    }
+}
+
+/// To a thread of our own.
+pub fn send_child_signal(tid: Pid) {
+    // SAFETY: takes no pointer.
+    unsafe { libc::syscall(libc::SYS_tgkill, std::process::id(), tid, libc::SIGCHLD) };
 }
 
 /// Stops the sampler as the terminal would have, and returns once it has been continued.

@@ -8,6 +8,7 @@ use super::site::{Place, Plan, Site, Sites};
 use super::space::AddressSpace;
 use super::{CallSite, Method, machine};
 use crate::arch::{FP, SP, code_address};
+use crate::model::MOST_DEPTH;
 use crate::model::observation::Memory;
 use crate::model::record::StackEnd;
 use crate::model::registers::Registers;
@@ -130,6 +131,19 @@ impl Walker {
             top: frame.registers.get(SP).filter(|_| is_straight),
             unmapped: target.unmapped,
         }
+    }
+
+    /// How many frames a stack has, whatever the limit.
+    pub fn depth(
+        &mut self,
+        space: &AddressSpace,
+        registers: &Registers,
+        memory: &mut dyn Memory,
+    ) -> u32 {
+        let usual = std::mem::replace(&mut self.max_depth, MOST_DEPTH as usize);
+        let walk = self.walk(space, registers, &[], memory);
+        self.max_depth = usual;
+        walk.frames.len() as u32
     }
 
     /// Walks out to the first frame in code that a runtime has generated.

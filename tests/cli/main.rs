@@ -2,6 +2,7 @@
 
 mod capture;
 mod continuous;
+mod cost;
 mod debuginfod;
 mod explain;
 mod gate;

@@ -10,7 +10,7 @@ use std::cmp::Ordering;
 use indexmap::IndexMap;
 use rustc_hash::FxHashMap;
 
-use super::{Comparison, Noise, Runs};
+use super::{Comparison, Runs, Sides};
 use crate::model::record::ModuleKind;
 use crate::model::trie::{DepthFirst, Trie};
 use crate::profile::{Delay, Frame, FrameKind, Interner, Profile};
@@ -26,21 +26,11 @@ const CALLERS_EXCESS: f64 = 0.25;
 
 pub struct Change<'p> {
     pub function: &'p str,
-    pub sides: [Runs; 2],
+    pub sides: Sides,
     /// The wait that has most of the change, if one has.
     pub wait: Option<&'p str>,
     /// Most of the change is in waiting for the job's own threads, or in idling, so its cause is elsewhere.
     pub is_consequence: bool,
-}
-
-impl Change<'_> {
-    pub fn growth(&self) -> f64 {
-        super::to_nanosecond(self.sides[1].mean() - self.sides[0].mean())
-    }
-
-    pub fn is_beyond_noise(&self) -> bool {
-        self.growth().abs() > Noise::between(&self.sides).margin
-    }
 }
 
 /// Stacks as paths of functions, with the seconds that end at each node before and after.
@@ -115,7 +105,13 @@ pub fn changes<'p>(comparison: &'p Comparison) -> Vec<Change<'p>> {
             .into_iter()
             .map(|(name, tally)| tally.into_change(name, periods)),
     );
-    changes.sort_by_cached_key(|it| ((-it.growth() * 1e9) as i64, it.is_consequence, it.function));
+    changes.sort_by_cached_key(|it| {
+        (
+            (-it.sides.growth() * 1e9) as i64,
+            it.is_consequence,
+            it.function,
+        )
+    });
     changes
 }
 
@@ -134,7 +130,7 @@ impl<'p> Tally<'p> {
         let waits = self.waits.into_iter().filter(|it| is_most(it.1));
         Change {
             function,
-            sides,
+            sides: Sides(sides),
             wait: waits
                 .max_by(|a, b| by_size(a.1, b.1).then(b.0.cmp(a.0)))
                 .map(|it| it.0),

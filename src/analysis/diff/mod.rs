@@ -9,7 +9,7 @@ mod tests;
 use std::time::Duration;
 
 pub use self::changes::Change;
-pub use self::noise::{CONFIDENCE, Noise, Runs, Test};
+pub use self::noise::{CONFIDENCE, Runs, Sides, Test};
 use crate::profile::{Input, Profile, View};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -42,8 +42,7 @@ pub struct Comparison<'a> {
 
 /// What became of the total. Times are in seconds.
 pub struct Verdict {
-    pub sides: [Runs; 2],
-    pub noise: Noise,
+    pub sides: Sides,
     pub limit: Option<f64>,
 }
 
@@ -93,8 +92,7 @@ impl<'a> Comparison<'a> {
                 Limit::Percent(percent) => sides[0].mean() * percent / 100.0,
                 Limit::Time(time) => time.as_secs_f64(),
             }),
-            noise: Noise::between(&sides),
-            sides,
+            sides: Sides(sides),
         }
     }
 
@@ -109,21 +107,12 @@ fn seconds_per_count(profile: &Profile) -> f64 {
 }
 
 impl Verdict {
-    /// To the nanosecond, so that rounding never decides whether it is over a limit.
-    pub fn growth(&self) -> f64 {
-        to_nanosecond(self.sides[1].mean() - self.sides[0].mean())
-    }
-
     pub fn is_over_limit(&self) -> bool {
-        (self.limit).is_some_and(|limit| self.growth() > to_nanosecond(limit))
-    }
-
-    pub fn is_beyond_noise(&self) -> bool {
-        self.growth().abs() > self.noise.margin
+        (self.limit).is_some_and(|limit| self.sides.growth() > to_nanosecond(limit))
     }
 
     pub fn has_failed(&self) -> bool {
-        self.is_over_limit() && self.is_beyond_noise()
+        self.is_over_limit() && self.sides.is_beyond_noise()
     }
 }
 

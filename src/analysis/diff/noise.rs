@@ -14,6 +14,9 @@ pub struct Runs {
     pub sampling_variance: f64,
 }
 
+/// Before and after.
+pub struct Sides(pub [Runs; 2]);
+
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Test {
@@ -49,8 +52,18 @@ impl Runs {
     }
 }
 
-impl Noise {
-    pub fn between(sides: &[Runs; 2]) -> Self {
+impl Sides {
+    /// To the nanosecond, so that rounding never decides whether it is over a limit.
+    pub fn growth(&self) -> f64 {
+        super::to_nanosecond(self.0[1].mean() - self.0[0].mean())
+    }
+
+    pub fn is_beyond_noise(&self) -> bool {
+        self.growth().abs() > self.noise().margin
+    }
+
+    pub fn noise(&self) -> Noise {
+        let sides = &self.0;
         let spreads = sides.each_ref().map(Runs::spread);
         let known = spreads[0].or(spreads[1]).unwrap_or(0.0);
         // Of each mean. A few runs may agree by luck, and more closely than sampling allows.
@@ -71,7 +84,7 @@ impl Noise {
                 StudentsT::ppf(CONFIDENCE, freedoms[0] + freedoms[1]),
             ),
         };
-        Self {
+        Noise {
             test,
             margin: factor * variance.sqrt(),
         }

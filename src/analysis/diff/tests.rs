@@ -11,10 +11,10 @@ fn changes(before: &str, after: &str) -> String {
     let sides = [runs(&[before]), runs(&[after])];
     let comparison = Comparison::new([&sides[0], &sides[1]], &View::default(), Terms::default());
     let changes = comparison.changes();
-    let sum: f64 = changes.iter().map(Change::growth).sum();
-    assert!((sum - comparison.verdict().growth()).abs() < 1e-6);
-    let changed = changes.iter().filter(|it| it.growth() != 0.0);
-    Vec::from_iter(changed.map(|it| format!("{} {:+.0}", it.function, it.growth() * 100.0)))
+    let sum: f64 = changes.iter().map(|it| it.sides.growth()).sum();
+    assert!((sum - comparison.verdict().sides.growth()).abs() < 1e-6);
+    let changed = changes.iter().filter(|it| it.sides.growth() != 0.0);
+    Vec::from_iter(changed.map(|it| format!("{} {:+.0}", it.function, it.sides.growth() * 100.0)))
         .join(", ")
 }
 
@@ -102,20 +102,20 @@ fn two_builds_match_up() {
 fn the_margin_is_that_of_the_tables() {
     // Equal spreads of 10 s in five runs give eight degrees of freedom, for which t is 1.860.
     let spread = [9000, 9000, 10_000, 11_000, 11_000];
-    let noise = verdict(&spread, &spread, 5.0).noise;
+    let noise = verdict(&spread, &spread, 5.0).sides.noise();
     assert_eq!(noise.test, Test::Welch);
     assert!(
         (noise.margin - 1.860 * 10.0 * 0.4f64.sqrt()).abs() < 0.01,
         "{noise:?}"
     );
     // With four it is 2.132.
-    let noise = verdict(&spread, &[10_000], 5.0).noise;
+    let noise = verdict(&spread, &[10_000], 5.0).sides.noise();
     assert_eq!(noise.test, Test::Student);
     assert!(
         (noise.margin - 2.132 * 10.0 * 1.2f64.sqrt()).abs() < 0.01,
         "{noise:?}"
     );
-    let noise = verdict(&[200], &[200], 5.0).noise;
+    let noise = verdict(&[200], &[200], 5.0).sides.noise();
     assert_eq!(noise.test, Test::SamplingError);
     assert!((noise.margin - 1.645 * 0.2).abs() < 0.001, "{noise:?}");
 }

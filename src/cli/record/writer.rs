@@ -188,7 +188,7 @@ impl Worker {
             self.publisher.note(completed.context(NAMELESS));
             (summary.files).extend(recorded.map(|path| path.display().to_string()));
         }
-        (summary.warnings, summary.is_interim) = (named.warnings.clone(), is_interim);
+        summary.is_interim = is_interim;
         let inputs = [named.into_input()];
         let written = (self.publisher).publish(&inputs, Some(&segment.file), &products, summary);
         let is_written = |it: &Product| {

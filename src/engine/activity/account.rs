@@ -14,11 +14,12 @@ const MOST_DOZING_LOAD: u64 = 3 * MILLISECOND;
 const MOST_LIGHT_LOAD: u64 = 50 * MILLISECOND;
 const LONGEST_BRIEF_WAIT: u64 = 500 * MICROSECOND;
 const CONTENDED_FOR: u64 = 50 * MILLISECOND;
-/// A thread dozes once it has gone back to the same wait so often.
+/// A thread dozes once it has gone back to the same wait so often, each time within this long.
+const LONGEST_DOZING_RUN: u64 = 150 * MICROSECOND;
 const RETURNS_OF_DOZING: u8 = 2;
 
 /// How much a hot thread does.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Load {
     /// It wakes only to go back to the same wait, so its latest snapshot is likely to hold.
     Dozing,
@@ -150,7 +151,10 @@ impl Account {
     pub(super) fn note_run(&mut self, before: RunCount, now: u64) {
         let ran = self.count.run_ns.saturating_sub(before.run_ns);
         let (load_ns, age) = (self.load_ns.min(SECOND), now.saturating_sub(self.ran_at));
-        self.load_ns = (load_ns + ran.min(SECOND)) * SECOND / (SECOND + age);
+        self.load_ns = load_ns * SECOND / (SECOND + age) + ran.min(SECOND);
+        if ran > LONGEST_DOZING_RUN * self.count.switches.saturating_sub(before.switches) {
+            self.returns = self.returns.map(|_| 0);
+        }
         if self.count.queued_ns.saturating_sub(before.queued_ns) > LONGEST_BRIEF_WAIT {
             self.queued_at = now;
         }
@@ -166,6 +170,11 @@ impl Account {
         }
     }
 
+    /// Whether it has lately run for long enough that a tick could have caught it.
+    pub(super) fn has_worked(&self) -> bool {
+        self.load_ns >= MILLISECOND
+    }
+
     pub(super) fn load(&self) -> Load {
         match (self.returns, self.load_ns) {
             (Some(RETURNS_OF_DOZING..), ..MOST_DOZING_LOAD) => Load::Dozing,
@@ -177,5 +186,62 @@ impl Account {
     pub(super) fn stays_hot(&self, now: u64) -> bool {
         let is_recent = self.has_run() && now.saturating_sub(self.ran_at) <= HOT_FOR;
         is_recent || self.is_running || !self.is_resting()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PERIOD: u64 = 10 * MILLISECOND;
+
+    /// It has woken so often, 100 ms apart, and each time gone back to its wait after `run_ns`.
+    fn after_wakes(wakes: u64, run_ns: u64) -> Account {
+        let mut account = Account::default();
+        for wake in 1..=wakes {
+            let before = account.count;
+            (account.count.run_ns, account.count.switches) = (wake * run_ns, wake);
+            account.note_run(before, wake * 100 * MILLISECOND);
+            account.note_wait(true);
+            account.set_resting(true);
+        }
+        account
+    }
+
+    #[test]
+    fn only_a_thread_that_does_next_to_nothing_dozes() {
+        for (wakes, run_ns, load) in [
+            (0, 0, Load::Heavy),
+            (1, 20 * MICROSECOND, Load::Light),
+            (30, 20 * MICROSECOND, Load::Dozing),
+            (30, 200 * MICROSECOND, Load::Light),
+            (30, 20 * MILLISECOND, Load::Heavy),
+        ] {
+            assert_eq!(
+                after_wakes(wakes, run_ns).load(),
+                load,
+                "{wakes} of {run_ns} ns"
+            );
+        }
+    }
+
+    #[test]
+    fn unseen_time_is_made_up_without_bias() {
+        let made_up = |ticks, run_ns| {
+            let mut account = after_wakes(1, MICROSECOND);
+            (account.unseen_ticks, account.count.run_ns) = (ticks, MICROSECOND + run_ns);
+            account.take_unseen(PERIOD)
+        };
+        fastrand::seed(1);
+        assert_eq!(
+            [
+                made_up(0, PERIOD),
+                made_up(9, 10 * PERIOD),
+                made_up(9, 99 * PERIOD)
+            ],
+            [0, 9, 9]
+        );
+        let total: Tick = (0..10_000).map(|_| made_up(9, PERIOD / 10)).sum();
+        assert!((800..1000).contains(&total), "{total}");
     }
 }

@@ -5,10 +5,13 @@ use crate::model::Tick;
 use crate::sys::budget::Budget;
 use crate::sys::clock::{MICROSECOND, MILLISECOND};
 
-/// So many surveys in a row may be in vain before the next has to wait.
+// For each survey in turn there may be so many out of turn.
+const WHILE_THREADS_WAKE: Tick = 24;
+const STRIDES_PER_VAIN_SURVEY: Tick = 2;
+/// So many in a row may be in vain: a clock shows a thread that has just woken a little late.
 const VAIN_BURST: Tick = 4;
-/// A survey that finds a thread is worth so many that don't.
-const WORTH_OF_A_FIND: Tick = 16;
+/// Threads count as waking for so many strides after one was found.
+const STRIDES_AFTER_FIND: Tick = 4;
 
 /// Shared by all processes.
 pub struct Polling {
@@ -23,10 +26,11 @@ pub struct Polling {
     pub(super) outlook: Outlook,
     /// At how many ticks so far that was `Unknown`.
     pub(super) unknown_ticks: Tick,
-    /// A survey of this tick has found a thread that needs a look.
+    /// A survey of this tick has found a sleeper at work.
     pub(super) has_found: bool,
     /// When the surveys that were out of turn will have been paid for.
     repaid_at: Tick,
+    waking_until: Tick,
 }
 
 /// The next survey of a process that has only cold threads.
@@ -50,8 +54,8 @@ pub(super) enum Outlook {
 impl Default for Polling {
     fn default() -> Self {
         Self {
-            surveys: Turns::new(32, 24),
-            dozing: Turns::new(32, 4),
+            surveys: Turns::new(32, 18),
+            dozing: Turns::new(32, 2),
             light: Turns::new(128, 96),
             search: Budget::new(7, 60 * MILLISECOND),
             sweep: Budget::new(200, 100 * MICROSECOND),
@@ -59,6 +63,7 @@ impl Default for Polling {
             unknown_ticks: 0,
             has_found: false,
             repaid_at: 0,
+            waking_until: 0,
         }
     }
 }
@@ -66,19 +71,27 @@ impl Default for Polling {
 impl Polling {
     /// `may_have_woken` is asked only if some process has to wait for its turn.
     pub fn begin_tick(&mut self, tick: Tick, may_have_woken: impl FnOnce() -> bool) {
-        let stride = self.surveys.stride();
-        if self.outlook == Outlook::Surveyed {
-            let price = stride / if self.has_found { WORTH_OF_A_FIND } else { 1 };
-            self.repaid_at = self.repaid_at.max(tick).saturating_add(price);
-        }
         for turns in [&mut self.surveys, &mut self.dozing, &mut self.light] {
             turns.begin_tick(tick);
         }
-        self.has_found = false;
-        self.outlook = match self.surveys.stride() > 1 && may_have_woken() {
-            false => Outlook::Quiet,
-            true if self.repaid_at.saturating_sub(tick) < VAIN_BURST * stride => Outlook::Surveyed,
-            true => Outlook::Unknown,
+        let stride = self.surveys.stride();
+        if std::mem::take(&mut self.has_found) {
+            if tick >= self.waking_until {
+                self.repaid_at = tick;
+            }
+            self.waking_until = tick.saturating_add(STRIDES_AFTER_FIND * stride);
+        }
+        let price = match tick < self.waking_until {
+            true => stride.div_ceil(WHILE_THREADS_WAKE),
+            false => stride * STRIDES_PER_VAIN_SURVEY,
+        };
+        self.outlook = if stride == 1 || !may_have_woken() {
+            Outlook::Quiet
+        } else if self.repaid_at.saturating_sub(tick) < VAIN_BURST * price {
+            self.repaid_at = self.repaid_at.max(tick).saturating_add(price);
+            Outlook::Surveyed
+        } else {
+            Outlook::Unknown
         };
         self.unknown_ticks += Tick::from(self.outlook == Outlook::Unknown);
     }

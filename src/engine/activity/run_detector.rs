@@ -32,7 +32,7 @@ use crate::sys::proc::{self, RunCount};
 const TIME_TO_DIE: u64 = 200 * MICROSECOND;
 const THREADS_PER_STEP: usize = 16;
 /// The kernel adds up so many threads for a process's clock in the time of one read.
-const THREADS_PER_READ: usize = 20;
+const THREADS_PER_READ: usize = 8;
 /// A process that is at work is surveyed on every tick if that takes no more reads than this.
 const CHEAP_SURVEY: u32 = 8;
 /// A wait for a CPU may be added to a sleep that is so many times as long.
@@ -231,16 +231,18 @@ impl RunDetector {
             self.unseen_ticks += 1;
         }
         for &tid in passed.iter().chain(&self.hot[were_hot..]) {
-            let is_due_now = |thread: &mut Account| match thread.load() {
-                _ if thread.turn == Turn::Undecided => is_due(thread, polling),
+            let Some(thread) = self.threads.get_mut(&tid) else {
+                continue;
+            };
+            let is_new = thread.turn == Turn::Undecided;
+            let is_due = match thread.load() {
+                _ if is_new => is_due(thread, polling),
                 Load::Dozing => false,
                 Load::Light => polling.light.stride() == 1,
                 Load::Heavy => true,
             };
-            if self.threads.get_mut(&tid).is_some_and(is_due_now) {
-                polling.has_found = true;
-                due.push(tid);
-            }
+            polling.has_found |= (is_new || is_due) && thread.has_worked();
+            due.extend(is_due.then_some(tid));
         }
     }
 

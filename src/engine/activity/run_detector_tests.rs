@@ -1,7 +1,7 @@
 //! The run detector against a process whose clocks are set by hand.
 
 use super::{Polling, RunClocks, RunDetector};
-use crate::model::Pid;
+use crate::model::{Pid, Tick};
 use crate::sys::clock::{MILLISECOND, SECOND};
 use crate::sys::proc::RunCount;
 
@@ -13,8 +13,12 @@ struct Process {
     now: u64,
     run_ns: Vec<u64>,
     reads: usize,
+    clock_reads: usize,
     /// The busy thread gains this much between any two reads.
     drift_ns: u64,
+    polling: Polling,
+    /// The machine has a runnable thread that is not known to be.
+    is_suspicious: bool,
 }
 
 impl RunClocks for Process {
@@ -22,6 +26,7 @@ impl RunClocks for Process {
         self.now
     }
     fn process_cpu(&mut self) -> Option<u64> {
+        self.clock_reads += 1;
         self.run_ns[0] += self.drift_ns;
         Some(self.run_ns.iter().sum())
     }
@@ -42,15 +47,22 @@ impl RunClocks for Process {
 
 impl Process {
     fn settled() -> (Self, RunDetector) {
+        Self::settled_with(THREADS)
+    }
+
+    fn settled_with(threads: Pid) -> (Self, RunDetector) {
         let mut process = Self {
             now: SECOND,
-            run_ns: vec![MILLISECOND; THREADS as usize],
+            run_ns: vec![MILLISECOND; threads as usize],
             reads: 0,
+            clock_reads: 0,
             drift_ns: 0,
+            polling: Polling::default(),
+            is_suspicious: false,
         };
         let mut detector = RunDetector::default();
-        (0..THREADS).for_each(|tid| detector.watch(tid));
-        assert_eq!(process.tick(&mut detector).len(), THREADS as usize - 1);
+        (0..threads).for_each(|tid| detector.watch(tid));
+        assert_eq!(process.tick(&mut detector).len(), threads as usize - 1);
         (0..10).for_each(|_| drop(process.tick(&mut detector)));
         (process, detector)
     }
@@ -59,7 +71,12 @@ impl Process {
     fn tick(&mut self, detector: &mut RunDetector) -> Vec<Pid> {
         (self.now, self.reads) = (self.now + 10 * MILLISECOND, 0);
         self.run_ns[0] += 10 * MILLISECOND;
-        let mut changed = (detector.changes(self.now, self, &mut Polling::default())).threads;
+        let mut polling = std::mem::take(&mut self.polling);
+        polling.begin_tick((self.now / (10 * MILLISECOND)) as Tick, || {
+            self.is_suspicious
+        });
+        let mut changed = detector.changes(self.now, self, &mut polling).threads;
+        self.polling = polling;
         for &tid in &changed {
             let account = detector.account(tid).unwrap();
             account.set_running(tid == BUSY);
@@ -124,4 +141,26 @@ fn a_thread_that_has_run_is_read_on_every_tick_for_two_seconds() {
     process.run_ns[7] += 1;
     let reads = Vec::from_iter((0..300).map(|_| (process.tick(&mut detector), process.reads).1));
     assert_eq!((reads[1], reads[190], reads[210]), (2, 2, 1));
+}
+
+#[test]
+fn a_large_process_is_surveyed_in_turn_unless_a_thread_may_have_woken() {
+    let (mut process, mut detector) = Process::settled_with(2000);
+    process.clock_reads = 0;
+    (0..1000).for_each(|_| drop(process.tick(&mut detector)));
+    assert!(
+        (60..85).contains(&process.clock_reads),
+        "{}",
+        process.clock_reads
+    );
+    (process.run_ns[7], process.is_suspicious) = (process.run_ns[7] + 4 * MILLISECOND, true);
+    assert_eq!(process.tick(&mut detector), [7]);
+    assert_eq!(
+        detector.account(7).unwrap().take_unseen(10 * MILLISECOND),
+        0
+    );
+    // Other programs keep the machine busy.
+    process.clock_reads = 0;
+    (0..1000).for_each(|_| drop(process.tick(&mut detector)));
+    assert!(process.clock_reads < 200, "{}", process.clock_reads);
 }

@@ -4,7 +4,7 @@ use crate::sys::clock::MILLISECOND;
 use crate::sys::proc::Stat;
 
 /// Another thread may rename it meanwhile, or it may begin to wait for pages.
-const LONGEST_GAP: u64 = 100 * MILLISECOND;
+const LONGEST_GAP: u64 = 250 * MILLISECOND;
 
 #[derive(Default)]
 pub struct SteadyRun {

@@ -7,7 +7,7 @@ mod merge;
 mod records;
 mod sample_queue;
 
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::AsFd;
 
 use anyhow::Result;
 use nix::errno::Errno;
@@ -157,12 +157,10 @@ impl Backend for Perf {
         }
     }
 
-    fn descriptor(&self) -> BorrowedFd<'_> {
-        self.ready.0.as_fd()
-    }
-
-    fn wake_at(&self) -> u64 {
-        u64::MAX
+    fn wait(&mut self, job: &mut Job, until: u64) {
+        if clock::sleep_until(until, [self.ready.0.as_fd()]) == [true] {
+            self.pump(job);
+        }
     }
 
     fn await_exec(&mut self, pid: Pid) -> Result<()> {

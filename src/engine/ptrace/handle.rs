@@ -91,7 +91,8 @@ impl Tracer {
 
         let is_owed = event != Event::Exec && job.request(tid).is_some();
         let registers = is_owed.then(|| stop.registers()).flatten();
-        let taken = registers.and_then(|at| Taken::copy(job, tid, at.for_unwinding()));
+        let awake_since = self.tracees.get(&tid).and_then(Tracee::awake_since);
+        let taken = registers.and_then(|at| Taken::copy(job, tid, at.for_unwinding(), awake_since));
         let occasion = match &taken {
             _ if is_new || event == Event::Exec => Occasion::Birth,
             Some(taken) if taken.wait.state.is_running() => Occasion::Sample,
@@ -110,6 +111,7 @@ impl Tracer {
         // The thread may take this CPU as soon as it is released.
         let released_at = clock::now();
         stop.carry_out(actions);
+        tracee.released = (taken.as_ref()).and_then(|it| Some((released_at, it.runnable_ns?)));
 
         let is_awaited = match event {
             Event::Trap => is_guarded || actions.release == Release::Continue(0),

@@ -22,11 +22,8 @@ mod transfer_evidence;
 mod transfers;
 
 use std::collections::BTreeSet;
-use std::os::fd::{AsFd, BorrowedFd};
 
 use anyhow::Result;
-use nix::sys::signal::Signal;
-use nix::sys::signalfd::SignalFd;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::busy_poll::BusyPoll;
@@ -63,7 +60,6 @@ const REPORTS_PER_SCAN: usize = 64;
 
 pub struct Tracer {
     tracees: FxHashMap<Pid, Tracee>,
-    child_signals: SignalFd,
     /// When restarted calls are due to time out.
     deadlines: BTreeSet<(u64, Pid)>,
     /// When threads under a recheck are to be looked at again.
@@ -87,10 +83,9 @@ pub struct Tracer {
 }
 
 impl Tracer {
-    pub fn new(settings: &Settings) -> Result<Self> {
-        Ok(Self {
+    pub fn new(settings: &Settings) -> Self {
+        Self {
             tracees: FxHashMap::default(),
-            child_signals: signals::divert(&Signal::SIGCHLD.into())?,
             deadlines: BTreeSet::new(),
             looks: BTreeSet::new(),
             blocking_sockets: BlockingSockets::default(),
@@ -105,7 +100,7 @@ impl Tracer {
             with_children: settings.with_children,
             guards_all: settings.guard_calls,
             may_lose_signals: settings.is_embedded,
-        })
+        }
     }
 
     /// Handles the thread's report, if it has one.
@@ -160,6 +155,42 @@ impl Tracer {
         }
     }
 
+    fn wake_at(&self) -> u64 {
+        if self.busy_poll.is_on() {
+            return 0;
+        }
+        let timers = [&self.deadlines, &self.looks].map(|timers| timers.first().map(|it| it.0));
+        let retries = self.zombies.values().map(|zombie| zombie.retry_at);
+        (timers.into_iter().flatten().chain(retries)).fold(self.scan_at, u64::min)
+    }
+
+    /// `sender` is that of a SIGCHLD that has just been taken.
+    fn handle_news(&mut self, job: &mut Job, sender: Option<Pid>) {
+        let now = clock::now();
+        if let Some(tid) = sender {
+            self.on_child_signal(job, tid, now);
+        }
+        if self.scan_at <= now {
+            self.scan(job);
+        }
+        while let Some(&(time, tid)) = self.deadlines.first().filter(|first| first.0 <= now) {
+            self.deadlines.remove(&(time, tid));
+            if !self.poll(job, tid) {
+                self.interrupt(tid);
+            }
+        }
+        while let Some(&(time, tid)) = self.looks.first().filter(|first| first.0 <= now) {
+            self.looks.remove(&(time, tid));
+            if self.is_rechecking(tid) && !self.poll(job, tid) {
+                self.stop_if_safe(job, tid);
+            }
+        }
+        let due = self.zombies.iter().filter(|(_, it)| it.retry_at <= now);
+        for pid in due.map(|(&pid, _)| pid).collect::<Vec<_>>() {
+            self.reap_process(job, pid);
+        }
+    }
+
     /// Signals merge, so the one from `tid` may stand for other reports too.
     fn on_child_signal(&mut self, job: &mut Job, tid: Pid, now: u64) {
         if self.tracees.len() > POLL_COST {
@@ -194,17 +225,12 @@ impl Backend for Tracer {
         }
     }
 
-    fn descriptor(&self) -> BorrowedFd<'_> {
-        self.child_signals.as_fd()
-    }
-
-    fn wake_at(&self) -> u64 {
-        if self.busy_poll.is_on() {
-            return 0;
+    fn wait(&mut self, job: &mut Job, until: u64) {
+        let wake_at = self.wake_at();
+        let sender = signals::await_child(until.min(wake_at).saturating_sub(clock::now()));
+        if sender.is_some() || clock::now() >= wake_at {
+            self.handle_news(job, sender);
         }
-        let timers = [&self.deadlines, &self.looks].map(|timers| timers.first().map(|it| it.0));
-        let retries = self.zombies.values().map(|zombie| zombie.retry_at);
-        (timers.into_iter().flatten().chain(retries)).fold(self.scan_at, u64::min)
     }
 
     fn await_exec(&mut self, pid: Pid) -> Result<()> {
@@ -228,29 +254,7 @@ impl Backend for Tracer {
     }
 
     fn pump(&mut self, job: &mut Job) {
-        let now = clock::now();
-        if let Ok(Some(signal)) = self.child_signals.read_signal() {
-            self.on_child_signal(job, signal.ssi_pid as Pid, now);
-        }
-        if self.scan_at <= now {
-            self.scan(job);
-        }
-        while let Some(&(time, tid)) = self.deadlines.first().filter(|first| first.0 <= now) {
-            self.deadlines.remove(&(time, tid));
-            if !self.poll(job, tid) {
-                self.interrupt(tid);
-            }
-        }
-        while let Some(&(time, tid)) = self.looks.first().filter(|first| first.0 <= now) {
-            self.looks.remove(&(time, tid));
-            if self.is_rechecking(tid) && !self.poll(job, tid) {
-                self.stop_if_safe(job, tid);
-            }
-        }
-        let due = self.zombies.iter().filter(|(_, it)| it.retry_at <= now);
-        for pid in due.map(|(&pid, _)| pid).collect::<Vec<_>>() {
-            self.reap_process(job, pid);
-        }
+        self.handle_news(job, signals::await_child(0));
     }
 
     fn sample_running(&mut self, job: &mut Job, tid: Pid, request: SampleRequest) {
@@ -332,8 +336,7 @@ impl Backend for Tracer {
             if waiting.is_empty() || clock::now() > until {
                 break;
             }
-            self.pump(job);
-            clock::sleep_until(clock::now() + MILLISECOND, [self.descriptor()]);
+            self.wait(job, clock::now() + MILLISECOND);
         }
         for tid in job.tids() {
             if job.request(tid).is_some_and(|it| it.blocked.is_none()) {

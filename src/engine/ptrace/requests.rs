@@ -30,6 +30,8 @@ pub struct Taken {
     is_urgent: bool,
     /// When the thread stopped, as far as is known.
     pub stopped_at: u64,
+    /// How long it had been runnable by then, if that was read.
+    pub runnable_ns: Option<u64>,
 }
 
 impl Tracer {
@@ -41,7 +43,7 @@ impl Tracer {
         let (tracee, thread) = (self.tracees.get(&tid)?, job.thread(tid)?);
         // Its stack can't change before it leaves the call, and then it stops.
         if let Some(registers) = tracee.registers_in_call() {
-            return Taken::copy(job, tid, registers).map(|taken| taken.send(job));
+            return Taken::copy(job, tid, registers, None).map(|taken| taken.send(job));
         }
         let is_safe = tracee.state.is_followed() || tracee.state.is_parked;
         let mut is_at =
@@ -149,19 +151,26 @@ impl Tracer {
 }
 
 impl Taken {
-    /// Answers a request, from a thread that can't change its stack for now.
-    pub fn copy(job: &mut Job, tid: Pid, registers: Registers) -> Option<Self> {
+    /// Answers a request, from a thread that can't change its stack for now. `awake_since` is a time
+    /// since which it has not slept, with how long it had been runnable by then.
+    pub fn copy(
+        job: &mut Job,
+        tid: Pid,
+        registers: Registers,
+        awake_since: Option<(u64, u64)>,
+    ) -> Option<Self> {
         let (request, task) = (job.take_request(tid)?, job.task(tid)?);
         let may_rest = request.blocked.is_none() && !job.settings.suspend_always;
-        let (process, mut stopped_at) = (job.process(task.pid)?, request.asked_at);
-        let (is_busy, noticed_at) = (process.runs.account(tid)?.is_busy(), clock::now());
+        let (process, noticed_at) = (job.process(task.pid)?, clock::now());
+        let is_busy = process.runs.account(tid)?.is_busy();
+        let (mut stopped_at, mut runnable_ns) = (request.asked_at, None);
         if !is_busy || noticed_at.saturating_sub(stopped_at) > LONGEST_PROMPT_STOP {
             // It may have waited long for a CPU to stop on, and may wait as long to go on.
-            let before = process.runs.account(tid)?.count();
             process.recount(tid);
             let account = process.runs.account(tid)?;
-            let spent = (account.count().runnable_ns()).saturating_sub(before.runnable_ns());
-            stopped_at = noticed_at.min(stopped_at + spent);
+            let total = *runnable_ns.insert(account.count().runnable_ns());
+            let (from, before) = awake_since.unwrap_or((request.asked_at, request.runnable_ns));
+            stopped_at = noticed_at.min(stopped_at.max(from + total.saturating_sub(before)));
             account.set_resting(may_rest && !is_busy);
         }
         let needs_walk = process.needs_walks;
@@ -193,6 +202,7 @@ impl Taken {
             wait,
             copy,
             stopped_at,
+            runnable_ns,
         })
     }
 

@@ -22,6 +22,8 @@ pub struct Tracee {
     guard: Guard,
     /// Its latest stop was one that we asked for, to sample it while it ran.
     was_last_sampled: bool,
+    /// When it was last released, and how long it had been runnable by then.
+    pub released: Option<(u64, u64)>,
 }
 
 /// What a stop is, besides its event.
@@ -41,6 +43,10 @@ impl Tracee {
 
     pub fn has_made_no_call(&self) -> bool {
         self.was_last_sampled && self.state.guards && !self.state.is_interrupted
+    }
+
+    pub fn awake_since(&self) -> Option<(u64, u64)> {
+        (self.released).filter(|_| self.was_last_sampled && self.state.guards)
     }
 
     pub fn has_stayed_awake(&self, files: &mut TaskFiles) -> bool {

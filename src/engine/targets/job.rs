@@ -165,6 +165,7 @@ impl Job {
         Some(SampleRequest {
             since: self.thread(tid)?.snapshots.next_since(tick),
             asked_at: clock::now(),
+            runnable_ns: self.account(tid)?.count().runnable_ns(),
             blocked: None,
             is_prompt: self.account(tid)?.is_busy() && nix::sched::sched_getcpu() != Ok(cpu),
         })

@@ -21,6 +21,8 @@ pub struct Snapshots {
 pub struct SampleRequest {
     pub since: Tick,
     pub asked_at: u64,
+    /// Its time of running or waiting for a CPU, as last read by then.
+    pub runnable_ns: u64,
     /// What `/proc` showed, if the thread was blocked.
     pub blocked: Option<KernelEntry>,
     /// It is probably on another CPU, and would stop within microseconds.

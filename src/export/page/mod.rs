@@ -93,10 +93,10 @@ fn write_diff(comparison: &Comparison, out: &mut dyn Write) -> io::Result<()> {
     let rows = notable(&changes, (25, 15)).into_iter().map(|it| {
         json!({
             "name": it.function,
-            "before": it.sides[0].mean(),
-            "after": it.sides[1].mean(),
+            "before": it.sides.0[0].mean(),
+            "after": it.sides.0[1].mean(),
             "wait": it.wait,
-            "isBeyondNoise": it.is_beyond_noise(),
+            "isBeyondNoise": it.sides.is_beyond_noise(),
         })
     });
     let warnings = [before, after]
@@ -181,7 +181,7 @@ fn summary(profile: &Profile) -> Summary {
     let recordings = profile.inputs.iter().filter_map(Input::recording);
     summary
         .warnings
-        .extend(recordings.flat_map(|it| it.notes.iter().cloned()));
+        .extend(recordings.filter_map(|it| it.damage.clone()));
     summary.measure(profile);
     summary
 }

@@ -3,7 +3,7 @@
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
-use crate::model::trie::{DepthFirst, Trie};
+use crate::model::trie::{DepthFirst, Trie, intern};
 use crate::profile::{FrameKind, Interner, Profile, Row, StackId, Tree};
 
 const MERGED: &str = "[merged frames]";
@@ -90,15 +90,9 @@ impl Adder<'_> {
             let frame = paths.frame(Kind::Group, name, "", 0);
             paths.trie.child(node, frame)
         });
-        let (mut stack, mut unknown) = (row.stack, Vec::new());
-        while !self.nodes.contains_key(&(base, stack))
-            && let Some((callers, frame)) = stacks.split(stack)
-        {
-            unknown.push((stack, frame));
-            stack = callers;
-        }
+        let (stack, unknown) = stacks.beyond(row.stack, |it| self.nodes.contains_key(&(base, it)));
         let mut node = self.nodes.get(&(base, stack)).copied().unwrap_or(base);
-        for (stack, frame) in unknown.into_iter().rev() {
+        for (stack, frame) in unknown {
             node = paths.trie.child(node, self.frames[frame as usize]);
             self.nodes.insert((base, stack), node);
         }
@@ -132,10 +126,7 @@ impl Paths {
     }
 
     fn frame(&mut self, kind: Kind, name: &str, file: &str, line: u32) -> u32 {
-        let [name, file] = [name, file].map(|text| {
-            let known = self.texts.get_index_of(text);
-            known.unwrap_or_else(|| self.texts.insert_full(text.to_owned()).0) as u32
-        });
+        let [name, file] = [name, file].map(|text| intern(&mut self.texts, text));
         self.frames
             .insert_full(Frame {
                 kind,
