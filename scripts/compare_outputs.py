@@ -64,30 +64,37 @@ def verdicts(output: str) -> str:
     )
 
 
-def outcome(script: str, wrapper: Sequence[str], essence: Callable[[str], str]) -> list[str]:
+def outcome(script: str, wrapper: Sequence[str], essence: Callable[[str], str]) -> tuple[list[str], str]:
+    """What the script put out, and what the sampler said that it changed."""
     done = subprocess.run(
-        [*wrapper, "bash", "-o", "pipefail", "-c", script],
+        [*wrapper, "bash", "-o", "pipefail", "-c", f"exec 2>&1; {script}"],
         stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
+        capture_output=True,
         text=True,
         errors="replace",
         timeout=900,
         check=False,
     )
-    return [*essence(done.stdout).splitlines(), f"exit status {done.returncode}"]
+    return [*essence(done.stdout).splitlines(), f"exit status {done.returncode}"], done.stderr
 
 
 def differences(script: str, essence: Callable[[str], str]) -> int:
-    """How many sampled runs differ from the bare one."""
-    bare, count = outcome(script, [], essence), 0
+    """How many sampled runs differ from the bare one.
+
+    A cut that the program makes good by itself is known to happen rarely, and counts only if it happens again.
+    """
+    bare, count = outcome(script, [], essence)[0], 0
     if essence is str and bare[-1] != "exit status 0":
         raise SystemExit(f"{script} fails without the sampler: {bare[-3:]}")
     for rate in RATES * ROUNDS:
-        sampled = outcome(script, [SAMPLER, "run", "-q", "-r", rate, "-o", "out.sampler", "--"], essence)
-        if sampled != bare:
+        wrapper = [SAMPLER, "run", "-q", "-r", rate, "-o", "out.sampler", "--"]
+        sampled, said = outcome(script, wrapper, essence)
+        if said and sampled == bare:
+            print(f"at {rate} Hz: {said}", end="")
+            sampled, said = outcome(script, wrapper, essence)
+        if said or sampled != bare:
             count += 1
-            print(*difflib.unified_diff(bare, sampled, "bare", f"{rate} Hz", lineterm=""), sep="\n")
+            print(said, *difflib.unified_diff(bare, sampled, "bare", f"{rate} Hz", lineterm=""), sep="\n")
     print("DIFFERS" if count else "same   ", script[:90].replace("\n", "; "), flush=True)
     return count
 

@@ -40,8 +40,6 @@ pub(super) trait Backend {
     /// Does what can't wait until the backend is dropped.
     fn finish(&mut self, job: &mut Job);
 
-    /// Handles what has happened without ending `wait`.
-    fn begin_tick(&mut self, _job: &mut Job) {}
     /// Arranges for a better snapshot of a blocked thread, if that does it no harm.
     fn stop_blocked(&mut self, _job: &mut Job, _tid: Pid, _request: SampleRequest) {}
     /// Arranges to see a thread's next few calls, from its next stop on. Returns whether it would

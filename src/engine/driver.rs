@@ -225,8 +225,6 @@ impl Driver {
     }
 
     fn tick(&mut self, now: u64) {
-        // Births and deaths so far count for this tick.
-        self.backend.begin_tick(&mut self.job);
         let (tick, missed) = self.job.schedule.fire(now);
         self.close_intervals(tick);
         self.job.costs.ticks += 1;

@@ -1,11 +1,10 @@
 //! One tick: looks at the threads that have changed, and at the counters.
 
-use super::activity::{CpuLimits, Polling};
+use super::activity::CpuLimits;
 use super::backend::Backend;
 use super::examine::examine;
 use super::targets::Job;
-use crate::model::observation::{Observation, Retake, Stack, Wait};
-use crate::model::record::{StackEnd, State};
+use crate::model::observation::{Observation, Retake, Stack};
 use crate::model::resource::Resource;
 use crate::model::{Pid, Tick};
 use crate::sys::budget::Budget;
@@ -16,7 +15,6 @@ const COUNTER_INTERVAL: u64 = 100 * MILLISECOND;
 
 /// What ticks may spend.
 pub struct Ticker {
-    polling: Polling,
     run_queue: RunQueue,
     counters: Budget,
     next_counters_at: u64,
@@ -27,7 +25,6 @@ pub struct Ticker {
 impl Ticker {
     pub fn new() -> Self {
         Self {
-            polling: Polling::default(),
             run_queue: RunQueue::open(),
             counters: Budget::new(1000, MILLISECOND),
             next_counters_at: 0,
@@ -37,18 +34,7 @@ impl Ticker {
     }
 
     pub fn sample(&mut self, job: &mut Job, backend: &mut dyn Backend, tick: Tick) {
-        self.polling.begin_tick(tick, || {
-            // The kernel counts the runnable threads of the whole machine, this one included.
-            let others = self.run_queue.length().map(|it| it.saturating_sub(1));
-            job.wakes.is_seeking_waker() || !others.is_some_and(|it| job.has_still_running(it))
-        });
-        let stride = self.polling.longest_stride().into();
-        job.costs.longest_stride = job.costs.longest_stride.max(stride);
-        let mut pids = Vec::new();
-        for (&pid, rest) in &job.rests {
-            pids.extend((!rest.is_some_and(|it| self.polling.passes_over(it))).then_some(pid));
-        }
-        for pid in pids {
+        for pid in job.begin_tick(tick, || self.run_queue.length()) {
             self.sample_process(job, backend, pid, tick);
         }
     }
@@ -60,19 +46,11 @@ impl Ticker {
         pid: Pid,
         tick: Tick,
     ) -> Option<()> {
-        let process = job.process(pid)?;
-        let changes = process.changes(clock::now(), &mut self.polling);
-        let changed = &changes.threads;
-        let has_work_left = process.title.is_stale() || process.locks.is_incomplete();
-        let rest = changes.rest.filter(|_| !has_work_left);
+        let (changed, process) = (job.changes(pid, tick)?.threads, job.process(pid)?);
         let may_have_new_owners = !changed.is_empty() || process.locks.is_incomplete();
         if !changed.is_empty() {
             process.counters.mark_stale();
             job.peers.note_run(pid);
-        }
-        job.rests.insert(pid, rest);
-        if changes.is_partial {
-            job.wakes.note_unseen(pid, tick);
         }
         for (place, &tid) in changed.iter().enumerate() {
             if place > 0 {
@@ -171,49 +149,42 @@ pub fn retake(job: &mut Job, backend: &mut dyn Backend, retake: Retake) -> Optio
 }
 
 fn sample_thread(job: &mut Job, backend: &mut dyn Backend, task: Task, tick: Tick) -> Option<()> {
-    let (tid, period_ns) = (task.tid, job.settings.period_ns);
+    let (tid, period_ns, now) = (task.tid, job.settings.period_ns, clock::now());
     let is_count_true = !job.settings.suspend_always && !backend.abilities().distorts_run_times;
-    let snapshots = &job.thread(tid)?.snapshots;
-    snapshots.has_begun(tick).then_some(())?;
+    let thread = job.thread(tid).filter(|it| it.snapshots.has_begun(tick))?;
+    let (snapshots, steady_cpu) = (&thread.snapshots, thread.steady_run.cpu(now));
     let may_stand = is_count_true && snapshots.request.is_none() && snapshots.latest().is_some();
     let account = job.account(tid)?;
-    let unseen = account.take_unseen(period_ns);
-    let now = clock::now();
-    let is_state_short = account.is_state_short(now, period_ns);
+    let is_state_short = account.is_state_short(now, period_ns) && may_stand;
     if may_stand && account.has_hardly_moved(period_ns) && backend.has_stayed_awake(job, tid) {
         // It is stopped once for each period that it gets to run, however many want a CPU.
-        job.wakes.note_run(task, tick);
-        job.account(tid)?.set_resting(true);
-        return Some(());
+        note_run(job, task, tick);
+        return job.account(tid).map(|it| it.set_resting(true));
     }
-    if unseen > 0 {
-        let since = make_up_for_run(job, tid, tick.saturating_sub(unseen));
-        examine(job, backend, tid, since.unwrap_or(tick));
-    } else if let Some(cpu) = (job.thread(tid)?.steady_run.cpu(now))
-        .filter(|_| may_stand && !is_state_short && backend.has_made_no_call(tid))
-    {
-        job.wakes.note_run(task, tick);
-        job.account(tid)?.set_resting(false);
-        let request = job.request_for_running(tid, tick, cpu)?;
-        backend.sample_running(job, tid, request);
-    } else if !(may_stand && is_state_short) {
-        examine(job, backend, tid, tick);
+    let only_computes = may_stand && backend.has_made_no_call(tid) && !job.is_excluded(tid);
+    match (job.unseen_since(tid, tick), steady_cpu) {
+        // Its next stack can stand for the time before.
+        (Some(since), _) if job.thread(tid)?.is_awake() => examine(job, backend, tid, since),
+        (Some(since), _) => {
+            job.count_unseen_run(tid, since);
+            examine(job, backend, tid, tick);
+        }
+        _ if is_state_short => {}
+        (_, Some(cpu)) if only_computes => {
+            note_run(job, task, tick);
+            job.account(tid)?.set_resting(false);
+            let request = job.request_for_running(tid, tick, cpu)?;
+            backend.sample_running(job, tid, request);
+        }
+        _ => examine(job, backend, tid, tick),
     }
-    job.account(tid)?.note_look(now);
-    Some(())
+    job.account(tid).map(|it| it.note_look(now))
 }
 
-/// A thread has run unseen from about `since` on. Returns that tick if it is still running, so that
-/// its next stack can stand for it.
-fn make_up_for_run(job: &mut Job, tid: Pid, since: Tick) -> Option<Tick> {
-    let thread = job.thread(tid)?;
-    let since = since.max(thread.snapshots.latest()?.0);
-    if thread.is_awake() {
-        return Some(since);
-    }
-    let no_stack = Stack::Missing(StackEnd::BetweenLooks);
-    job.snapshot(tid, since, Wait::plain(State::Running), no_stack);
-    None
+/// For a running thread that is not examined.
+fn note_run(job: &mut Job, task: Task, tick: Tick) {
+    job.note_run(task.tid);
+    job.wakes.note_run(task, tick);
 }
 
 fn update_owners(job: &mut Job, pid: Pid, tick: Tick) -> Option<()> {

@@ -7,7 +7,7 @@ use super::{Pid, Tick};
 /// A parent that wakes within so many ticks of a child's end has woken for that.
 pub const CHILD_NOTICE: Tick = 3;
 
-/// What can end a blocked call, other than a futex.
+/// What can end a blocked call. A futex has only its timeout here.
 #[derive(Clone, PartialEq, Eq, Hash, Message)]
 pub struct Awaited {
     /// Any one of these. Of a large set, only pipes and the connections that this side has made.

@@ -43,6 +43,10 @@ impl DepthProbe {
         }
     }
 
+    pub fn reset(&self) {
+        self.deepest.store(0, Relaxed);
+    }
+
     /// The most frames seen so far; 0 if no stack was cut.
     pub fn deepest(&self) -> u32 {
         self.deepest.load(Relaxed)

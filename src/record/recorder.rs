@@ -382,6 +382,7 @@ impl<S: Sink> Recorder<S> {
     /// Begins another capture, with all that holds now.
     pub fn continue_in(&mut self, journal: Journal<S>, tick: Tick) {
         (self.journal, self.tally.costs) = (journal, Costs::default());
+        self.spaces.depth_probe.reset();
         self.modules.all().for_each(|it| it.is_sampled = false);
         (self.threads.values_mut()).for_each(|thread| thread.record.ran = false);
         self.restate_at(tick);

@@ -6,13 +6,14 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::path::PathBuf;
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, ChildStdout, Command, Stdio};
 
 use flate2::read::GzDecoder;
 use flate2::write::GzEncoder;
 use proptest::prelude::*;
 use proptest::sample::Index;
 use prost::Message;
+use tempfile::TempDir;
 
 use super::memory::BLOCK;
 use super::{Instance, ProcessMemory, Standstill};
@@ -41,11 +42,18 @@ pub struct Image {
 /// A program that has printed a line and stands still. What is read of it goes into an image.
 pub struct Live {
     child: Child,
+    /// A program may read its own source again, or print more.
+    _kept: (TempDir, BufReader<ChildStdout>),
     pub image: RefCell<Image>,
 }
 
 pub fn fixture(name: &str) -> PathBuf {
     PathBuf::from_iter([env!("CARGO_MANIFEST_DIR"), "fixtures", name])
+}
+
+/// Whether scripts/test-with-tools has installed a version. The saved images stand in for the others.
+pub fn is_tested(version: &str, oldest_and_newest: &[&str]) -> bool {
+    oldest_and_newest.contains(&version) || std::env::var_os("ALL_RUNTIMES").is_some()
 }
 
 impl Image {
@@ -115,13 +123,28 @@ impl ProcessMemory for Image {
 impl Live {
     /// `runtime` is a folder in `RUNTIMES`, which scripts/test-with-tools fills, or an absolute one.
     pub fn start(runtime: &str, program: &str, workload: &str) -> Self {
+        Self::start_with(runtime, program, &[], workload, &[])
+    }
+
+    pub fn start_with(
+        runtime: &str,
+        program: &str,
+        options: &[&str],
+        workload: &str,
+        arguments: &[&str],
+    ) -> Self {
         let root = std::env::var("RUNTIMES").expect("RUNTIMES");
         let workload = fixture(&format!("workloads/{workload}"));
         let scratch = tempfile::tempdir().unwrap();
         let name = workload.file_name().unwrap();
         std::fs::copy(&workload, scratch.path().join(name)).unwrap();
         let mut command = Command::new(PathBuf::from_iter([&root, runtime, "bin", program]));
-        command.arg(name).current_dir(&scratch).env_clear();
+        command
+            .args(options)
+            .arg(name)
+            .args(arguments)
+            .current_dir(&scratch)
+            .env_clear();
         let mut child = command.stdout(Stdio::piped()).spawn().unwrap();
         let (mut out, mut image) = (
             BufReader::new(child.stdout.take().unwrap()),
@@ -129,12 +152,20 @@ impl Live {
         );
         out.read_line(&mut image.truth).unwrap();
         let image = image.into();
-        Self { child, image }
+        Self {
+            child,
+            _kept: (scratch, out),
+            image,
+        }
+    }
+
+    pub fn pid(&self) -> Pid {
+        self.child.id() as Pid
     }
 
     /// Each file that it runs, with its bias.
     pub fn binaries(&self) -> impl Iterator<Item = (Binary, u64)> {
-        let regions = maps::executable(Task::leader(self.child.id() as i32)).unwrap();
+        let regions = maps::executable(Task::leader(self.pid())).unwrap();
         regions.into_iter().filter_map(|region| {
             let file = std::fs::File::open(str::from_utf8(&region.path).ok()?).ok()?;
             let binary = Binary::open(file).ok()?;
@@ -169,7 +200,7 @@ impl Live {
     fn fetch(&self, address: u64, length: usize) {
         let first = address - address % BLOCK as u64;
         for start in (first..address.saturating_add(length as u64)).step_by(BLOCK) {
-            let block = Remote::of(self.child.id() as i32).bytes(start, BLOCK);
+            let block = Remote::of(self.pid()).bytes(start, BLOCK);
             if block.len() == BLOCK {
                 self.image.borrow_mut().blocks.insert(start, block);
             }

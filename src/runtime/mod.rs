@@ -4,6 +4,8 @@
 //! process that maps it. An [`Instance`] holds what is known of one process. A new runtime is one
 //! folder, and one line in `RUNTIMES`.
 
+#[cfg(all(test, target_arch = "x86_64"))]
+mod damage_tests;
 mod go;
 mod hotspot;
 #[cfg(all(test, target_arch = "x86_64"))]

@@ -18,6 +18,7 @@ use crate::model::runtime::{MOST_FRAMES, Position, Segment};
 const MOST_HOPS: usize = 256;
 /// An interpreter may take several native frames for each of its own.
 const DEPTH_WITH_RUNTIME: usize = 8 * MOST_FRAMES;
+const HURRIED_DEPTH: usize = 1000;
 /// Of the function that a root calls.
 const LARGEST_FIRST_FRAME: u64 = 128;
 /// No function without a table is believed to have a larger frame.
@@ -133,14 +134,18 @@ impl Walker {
         }
     }
 
-    /// How many frames a stack has, whatever the limit.
+    /// How many frames a stack has, far beyond the limit. In a hurry it may be fewer.
     pub fn depth(
         &mut self,
         space: &AddressSpace,
         registers: &Registers,
         memory: &mut dyn Memory,
     ) -> u32 {
-        let usual = std::mem::replace(&mut self.max_depth, MOST_DEPTH as usize);
+        let usual = self.max_depth;
+        self.max_depth = match self.sites.is_hurried {
+            true => HURRIED_DEPTH.max(2 * usual),
+            false => MOST_DEPTH as usize,
+        };
         let walk = self.walk(space, registers, &[], memory);
         self.max_depth = usual;
         walk.frames.len() as u32

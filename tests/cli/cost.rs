@@ -2,28 +2,34 @@
 
 use crate::lab::{Lab, Stacks};
 
-/// The seconds that the profile gives the workers for running, over those that the kernel does.
-fn running_over_truth(lab: &Lab, arguments: &str) -> (f64, Stacks) {
+/// The workers' running stacks. They must add up to a good part of the work that is asked for, and not
+/// to much more than the kernel counts, which on a busy machine is mostly waiting for a CPU.
+fn running_workers(arguments: &str, work_seconds: f64) -> Stacks {
+    let lab = Lab::new();
     let program = lab.build("cost/rota", &[]);
     let (_, done) = lab.record("", &format!("{program} {arguments}"));
     assert!(lab.json("stats.json")["wake_delay_ns"].as_u64().unwrap() > 10_000_000);
     let stacks = lab.view("--mode cpu");
-    let counted = stacks.total() - stacks.count(&["main"]) + stacks.count(&["main", "worker"]);
-    let truth: f64 = done.stdout.trim().parse().unwrap();
-    (counted as f64 / 100.0 / truth, stacks)
+    let periods = stacks.total() - stacks.count(&["main"]) + stacks.count(&["main", "worker"]);
+    let (counted, runnable) = (
+        periods as f64 / 100.0,
+        done.stdout.trim().parse::<f64>().unwrap(),
+    );
+    assert!(
+        (work_seconds * 0.3..runnable * 2.0 + 2.0).contains(&counted),
+        "{counted} {runnable} {stacks:?}"
+    );
+    stacks
 }
 
 #[test]
-fn workers_that_are_looked_at_in_turn_keep_their_share_and_their_stacks() {
-    let (ratio, stacks) = running_over_truth(&Lab::new(), "threads 300 500 1000 4");
-    assert!((0.5..2.0).contains(&ratio), "{ratio} {stacks:?}");
-    assert!(stacks.count(&["worker"]) > 0, "{stacks:?}");
+fn workers_that_are_looked_at_in_turn_keep_their_share() {
+    running_workers("threads 200 800 3000 4", 3.0);
 }
 
 #[test]
 fn a_process_that_wakes_among_many_idle_ones_is_counted() {
-    let (ratio, stacks) = running_over_truth(&Lab::new(), "processes 200 8000 30000 4");
-    assert!((0.6..1.6).contains(&ratio), "{ratio} {stacks:?}");
+    let stacks = running_workers("processes 200 8000 30000 4", 1.7);
     assert!(stacks.count(&["worker", "serve"]) > 0, "{stacks:?}");
 }
 

@@ -6,7 +6,8 @@ use crate::lab::{Lab, Running, Stacks, fixture, status_field, wait_until, worklo
 
 /// Stripped, and linked at a fixed address.
 const DEBIAN: &str = "/usr/bin/python3";
-const VERSIONS: [&str; 7] = ["3.9", "3.10", "3.11", "3.12", "3.13", "3.14", "3.14t"];
+const OLDEST_AND_NEWEST: [&str; 3] = ["3.9", "3.14", "3.14t"];
+const BETWEEN: [&str; 4] = ["3.10", "3.11", "3.12", "3.13"];
 
 fn runtimes() -> String {
     std::env::var("RUNTIMES").expect("RUNTIMES")
@@ -16,8 +17,14 @@ fn python(version: &str) -> String {
     format!("{}/python{version}/bin/python", runtimes())
 }
 
+/// The first versions, and with `ALL_RUNTIMES` the second too.
+fn pythons(always: &[&str], others: &[&str]) -> Vec<String> {
+    let others = if std::env::var_os("ALL_RUNTIMES").is_some() { others } else { &[] };
+    always.iter().chain(others).map(|it| python(it)).collect()
+}
+
 fn all_pythons() -> impl Iterator<Item = String> {
-    VERSIONS.into_iter().map(python).chain([DEBIAN.to_owned()])
+    pythons(&OLDEST_AND_NEWEST, &BETWEEN).into_iter().chain([DEBIAN.to_owned()])
 }
 
 fn script(name: &str) -> String {
@@ -126,20 +133,20 @@ fn calls_and_returns_never_tear_a_stack_or_misplace_a_frame() {
 #[test]
 #[ignore = "needs each version of Python"]
 fn freed_code_lends_its_name_to_no_other() {
-    for version in ["3.9", "3.11", "3.14t"] {
+    for python in pythons(&["3.9", "3.14t"], &["3.11"]) {
         let lab = Lab::new();
         let (stacks, _) = lab.record(
             "-r 500",
-            &format!("{} {}", python(version), script("reborn.py")),
+            &format!("{python} {}", script("reborn.py")),
         );
-        assert!(stacks.generations() > 50, "{version}");
+        assert!(stacks.generations() > 50, "{python}");
     }
 }
 
 #[test]
 #[ignore = "needs each version of Python"]
 fn forks_and_execs_are_followed() {
-    for python in [python("3.9"), python("3.13")] {
+    for python in pythons(&["3.9", "3.14"], &["3.13"]) {
         let (stacks, _) = Lab::new().record("", &format!("{python} {}", script("family.py")));
         for caller in ["in_forked", "in_spawned", "after_exec"] {
             let names = [&format!("{caller} (family.py)"), "spin (family.py)"];
@@ -159,7 +166,7 @@ fn a_deep_stack_reaches_its_outermost_function() {
             .filter(|it| it.starts_with("Layer.__call__"))
             .count()
     };
-    for python in [python("3.9"), python("3.10"), DEBIAN.to_owned()] {
+    for python in [pythons(&["3.9"], &["3.10"]), vec![DEBIAN.to_owned()]].concat() {
         lab.record("", &format!("{python} {} 300", script("deep.py")));
         let mixed = sleeping(lab.view("--frames mixed"));
         assert_eq!((&*mixed[1], layers(&mixed)), ("<module> (deep.py)", 301));
@@ -184,9 +191,9 @@ fn a_deep_stack_reaches_its_outermost_function() {
 #[test]
 #[ignore = "needs each version of Python"]
 fn a_wait_for_the_gil_leads_to_its_holder() {
-    for version in ["3.9", "3.12", "3.14"] {
+    for python in pythons(&["3.9", "3.14"], &["3.12"]) {
         let lab = Lab::new();
-        let (stacks, _) = lab.record("", &format!("{} {}", python(version), script("gil.py")));
+        let (stacks, _) = lab.record("", &format!("{python} {}", script("gil.py")));
         assert!(
             stacks.count(&["respond (gil.py)", "[blocked: GIL]"]) > 30,
             "{stacks:?}"
@@ -253,7 +260,7 @@ fn an_embedded_python_is_read_once_it_is_loaded() {
     let lab = Lab::new();
     let (embedder, home) = (
         lab.build("python/embedder", &[]),
-        format!("{}/python3.12", runtimes()),
+        format!("{}/python3.14", runtimes()),
     );
     lab.write(
         "plugin.py",
@@ -261,7 +268,7 @@ fn an_embedded_python_is_read_once_it_is_loaded() {
     );
     let environment = format!("env PYTHONHOME={home} PYTHONPATH=.");
     let command =
-        format!("{environment} {embedder} {home}/lib/libpython3.12.so __import__('plugin')");
+        format!("{environment} {embedder} {home}/lib/libpython3.14.so __import__('plugin')");
     let (stacks, _) = lab.record("--frames mixed", &command);
     assert!(
         stacks.count(&["run_plugin", "<module> (<string>)", "nap (plugin.py)"]) > 30,

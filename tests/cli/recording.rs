@@ -228,7 +228,7 @@ fn after_the_duration_the_files_are_written_and_the_command_goes_on() {
 fn a_cut_stack_is_marked_and_the_remedy_named() {
     let lab = Lab::new();
     let (stacks, done) = lab.record("", &format!("{} 200 64", lab.build("stacks/deep", &[])));
-    done.says("were cut at 50 frames; use --max-depth 512");
+    done.says("were cut at 50 frames; the deepest seen had 20");
     let depths = stacks
         .0
         .iter()

@@ -63,7 +63,10 @@ impl<'a> Evidence<'_, 'a> {
                     (span, self.wait(span, moment))
                 })
             });
-        for (ticks, (span, wait)) in waits.take(MOST_PIECES) {
+        for (count, (ticks, (span, wait))) in waits.enumerate() {
+            if count == MOST_PIECES && self.window.len() > 1 {
+                return self.peers_before(ticks.start);
+            }
             let Some(wait) = wait.map(|wait| Wait { ticks, ..wait }) else {
                 continue;
             };
@@ -96,6 +99,27 @@ impl<'a> Evidence<'_, 'a> {
             .into_values()
             .filter_map(|it| self.explain(it))
             .collect()
+    }
+
+    /// Shares are then of that part, and the sentences say so.
+    fn peers_before(&self, reached: Tick) -> Vec<Finding> {
+        let Range { start, end } = self.window;
+        let length = reached
+            .saturating_sub(start)
+            .clamp((end - start).div_ceil(16), (end - start) / 2);
+        let earlier = Evidence {
+            graph: self.graph,
+            window: start..start + length,
+            functions: self.functions.clone(),
+        };
+        let (mut findings, note) = (
+            earlier.peers(),
+            " Only the start of the recording was gone through.",
+        );
+        for finding in findings.iter_mut().filter(|it| !it.text.ends_with(note)) {
+            finding.text += note;
+        }
+        findings
     }
 
     fn wait(&self, span: &'a Span, moment: &mut Moment) -> Option<Wait<'a>> {
@@ -222,8 +246,9 @@ impl<'a> Evidence<'_, 'a> {
             (false, _) => self.advice(link),
             (true, true) => format!(", which spends {}{place}", self.time(spent)),
             (true, false) => format!(
-                "; {} of that goes to the wait's last cause,{place}",
-                self.time(spent)
+                "; {} of that goes to the wait's last cause{}{place}",
+                self.time(spent),
+                if place.is_empty() { "" } else { "," }
             ),
         };
         let text = match (kind, link.via) {

@@ -17,6 +17,7 @@ const CONTENDED_FOR: u64 = 50 * MILLISECOND;
 /// A thread dozes once it has gone back to the same wait so often, each time within this long.
 const LONGEST_DOZING_RUN: u64 = 150 * MICROSECOND;
 const RETURNS_OF_DOZING: u8 = 2;
+const MOST_RETURNS: u8 = 8;
 
 /// How much a hot thread does.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -46,7 +47,7 @@ pub struct Account {
     queued_at: u64,
     /// Its run time up to `ran_at`, of which each second counts for less than the next.
     load_ns: u64,
-    /// How often in a row it was found in the same wait again. `None` until it is seen to sleep.
+    /// How often lately it was found in the same wait again. `None` until it is seen to sleep.
     returns: Option<u8>,
     pub(super) turn: Turn,
     /// The ticks since its last look at which it may have been running unseen.
@@ -66,10 +67,6 @@ impl Account {
     /// Whether it has had a CPU to itself lately.
     pub fn is_busy(&self) -> bool {
         self.is_busy
-    }
-
-    pub fn is_hot(&self) -> bool {
-        self.is_hot
     }
 
     pub fn has_run(&self) -> bool {
@@ -97,7 +94,9 @@ impl Account {
 
     pub fn set_running(&mut self, is_running: bool) {
         self.is_running = is_running;
-        self.returns = self.returns.map(|it| if is_running { 0 } else { it });
+        if is_running {
+            self.end_dozing();
+        }
     }
 
     pub fn note_look(&mut self, now: u64) {
@@ -106,8 +105,19 @@ impl Account {
 
     /// It has been found in a wait, which may be the one that it was last found in.
     pub fn note_wait(&mut self, is_same: bool) {
-        let returns = self.returns.filter(|_| is_same);
-        self.returns = Some(returns.map_or(0, |it| it.saturating_add(1)));
+        // One other wait doesn't end its dozing, so that this snapshot lasts as long as any.
+        let counted = |it: u8| {
+            if is_same {
+                MOST_RETURNS.min(it + 1)
+            } else {
+                it / 2
+            }
+        };
+        self.returns = Some(self.returns.map_or(0, counted));
+    }
+
+    pub(super) fn end_dozing(&mut self) {
+        self.returns = self.returns.map(|_| 0);
     }
 
     /// Whether the latest snapshot should stand for this tick too, to keep the running share true.
@@ -153,7 +163,7 @@ impl Account {
         let (load_ns, age) = (self.load_ns.min(SECOND), now.saturating_sub(self.ran_at));
         self.load_ns = load_ns * SECOND / (SECOND + age) + ran.min(SECOND);
         if ran > LONGEST_DOZING_RUN * self.count.switches.saturating_sub(before.switches) {
-            self.returns = self.returns.map(|_| 0);
+            self.end_dozing();
         }
         if self.count.queued_ns.saturating_sub(before.queued_ns) > LONGEST_BRIEF_WAIT {
             self.queued_at = now;

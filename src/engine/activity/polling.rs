@@ -69,31 +69,36 @@ impl Default for Polling {
 }
 
 impl Polling {
-    /// `may_have_woken` is asked only if some process has to wait for its turn.
-    pub fn begin_tick(&mut self, tick: Tick, may_have_woken: impl FnOnce() -> bool) {
+    pub fn begin_tick(&mut self, tick: Tick) {
         for turns in [&mut self.surveys, &mut self.dozing, &mut self.light] {
             turns.begin_tick(tick);
         }
-        let stride = self.surveys.stride();
+        self.outlook = Outlook::Quiet;
         if std::mem::take(&mut self.has_found) {
             if tick >= self.waking_until {
                 self.repaid_at = tick;
             }
-            self.waking_until = tick.saturating_add(STRIDES_AFTER_FIND * stride);
+            self.waking_until = tick.saturating_add(STRIDES_AFTER_FIND * self.surveys.stride());
         }
+    }
+
+    pub fn has_turns_of_surveys(&self) -> bool {
+        self.surveys.stride() > 1
+    }
+
+    /// Some sleeping thread may have woken, so this tick surveys every process if it can afford to.
+    pub fn suspect_wake(&mut self, tick: Tick) {
         let price = match tick < self.waking_until {
-            true => stride.div_ceil(WHILE_THREADS_WAKE),
-            false => stride * STRIDES_PER_VAIN_SURVEY,
+            true => self.surveys.stride().div_ceil(WHILE_THREADS_WAKE),
+            false => self.surveys.stride() * STRIDES_PER_VAIN_SURVEY,
         };
-        self.outlook = if stride == 1 || !may_have_woken() {
-            Outlook::Quiet
-        } else if self.repaid_at.saturating_sub(tick) < VAIN_BURST * price {
+        if self.repaid_at.saturating_sub(tick) < VAIN_BURST * price {
             self.repaid_at = self.repaid_at.max(tick).saturating_add(price);
-            Outlook::Surveyed
+            self.outlook = Outlook::Surveyed;
         } else {
-            Outlook::Unknown
-        };
-        self.unknown_ticks += Tick::from(self.outlook == Outlook::Unknown);
+            self.unknown_ticks += 1;
+            self.outlook = Outlook::Unknown;
+        }
     }
 
     /// Whether this tick leaves out a process that has only cold threads.

@@ -30,6 +30,7 @@ use crate::sys::proc::{self, RunCount};
 
 /// A thread still runs a little after its last run time can be read.
 const TIME_TO_DIE: u64 = 200 * MICROSECOND;
+const FEW: usize = 2;
 const THREADS_PER_STEP: usize = 16;
 /// The kernel adds up so many threads for a process's clock in the time of one read.
 const THREADS_PER_READ: usize = 8;
@@ -61,6 +62,7 @@ pub struct RunDetector {
     turn: Turn,
     /// When the cold threads were last known not to have run.
     surveyed_at: u64,
+    is_unsurveyed: bool,
     /// The ticks since then at which one may have been running.
     unseen_ticks: Tick,
     /// The job's count of such ticks, as far as they have been added.
@@ -79,8 +81,10 @@ pub struct RunDetector {
 pub struct Changes {
     /// Those whose latest snapshots may no longer hold.
     pub threads: Vec<Pid>,
-    /// Some hot threads wait for their turn.
+    /// Some may have run lately without a look, or are found only now to have done so.
     pub is_partial: bool,
+    /// Its cold threads wait for their turn.
+    pub is_unsurveyed: bool,
     /// It has no hot thread.
     pub rest: Option<Rest>,
 }
@@ -121,11 +125,29 @@ impl RunDetector {
                 thread.unchanged_at = thread.unchanged_at.max(self.surveyed_at);
                 (thread.turn, thread.unseen_ticks) = (Turn::Undecided, self.unseen_ticks);
                 // Nothing is known of how it has passed its time since it went cold.
-                thread.note_wait(false);
+                thread.end_dozing();
                 self.hot.push(tid);
             }
         }
         count != before
+    }
+
+    /// Reads the count of a thread that is known to have run, and that ticks may have passed over.
+    pub fn recount_out_of_turn(
+        &mut self,
+        tid: Pid,
+        clocks: &mut impl RunClocks,
+        polling: &Polling,
+    ) {
+        self.unseen_ticks += self.take_unknown_ticks(polling);
+        let is_passed_over = |it: &Account| !it.is_hot || it.unseen_ticks > 0;
+        if polling.longest_stride() > 1 && self.threads.get(&tid).is_some_and(is_passed_over) {
+            self.recount(tid, clocks);
+        }
+    }
+
+    fn take_unknown_ticks(&mut self, polling: &Polling) -> Tick {
+        polling.unknown_ticks - std::mem::replace(&mut self.unknown_ticks, polling.unknown_ticks)
     }
 
     /// Closes the account of a thread that has ended.
@@ -139,7 +161,7 @@ impl RunDetector {
         self.hot.retain(|&hot| hot != tid);
     }
 
-    /// Called once on every tick.
+    /// Called on every tick that doesn't pass over the process.
     pub fn changes(
         &mut self,
         now: u64,
@@ -164,12 +186,14 @@ impl RunDetector {
             true => 1 + self.threads.len() / THREADS_PER_READ + 2 * passed.len(),
             false => passed.len(),
         } as u32;
+        let (were_hot, was_unsurveyed) = (self.hot.len(), self.is_unsurveyed);
         if self.is_survey_due(reads, !due.is_empty(), polling) {
             self.survey(now, (&mut due, &passed), clocks, polling);
         } else {
             self.read(&due, now, clocks);
         }
-        let is_partial = due.len() < self.hot.len();
+        self.is_unsurveyed = self.surveyed_at != now && self.hot.len() < self.threads.len();
+        let is_partial = due.len() < self.hot.len() || was_unsurveyed && self.hot.len() > were_hot;
         // A count doesn't change until its thread gets a CPU, which may be long after it woke.
         let (contended_at, queued) = self.contention;
         let is_contended = now.saturating_sub(contended_at) < SECOND;
@@ -182,9 +206,17 @@ impl RunDetector {
                     || would_matter(thread) && !thread.is_running && clocks.is_awake(*tid)
             })
         });
+        // A short run would be over by the time that the others had had their looks.
+        if due.len() > FEW {
+            due.sort_by_cached_key(|&tid| {
+                let may_be_awake = |it: &Account| !it.is_running && it.load() != Load::Dozing;
+                !(self.threads.get(&tid).is_some_and(may_be_awake) && clocks.is_awake(tid))
+            });
+        }
         Changes {
             threads: due,
             is_partial,
+            is_unsurveyed: self.is_unsurveyed,
             rest: (self.hot.is_empty() && reads > 0 && !self.is_searching()).then_some(Rest {
                 turn: self.turn,
                 reads,
@@ -206,8 +238,7 @@ impl RunDetector {
             || polling.surveys.take(&mut self.turn, reads)
             || polling.outlook == Outlook::Surveyed
             || self.is_searching();
-        let unknown = polling.unknown_ticks
-            - std::mem::replace(&mut self.unknown_ticks, polling.unknown_ticks);
+        let unknown = self.take_unknown_ticks(polling);
         let is_known_now = is_due && polling.outlook == Outlook::Unknown;
         self.unseen_ticks += unknown.saturating_sub(is_known_now.into());
         is_due

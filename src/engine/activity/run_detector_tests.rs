@@ -72,9 +72,11 @@ impl Process {
         (self.now, self.reads) = (self.now + 10 * MILLISECOND, 0);
         self.run_ns[0] += 10 * MILLISECOND;
         let mut polling = std::mem::take(&mut self.polling);
-        polling.begin_tick((self.now / (10 * MILLISECOND)) as Tick, || {
-            self.is_suspicious
-        });
+        let tick = (self.now / (10 * MILLISECOND)) as Tick;
+        polling.begin_tick(tick);
+        if self.is_suspicious {
+            polling.suspect_wake(tick);
+        }
         let mut changed = detector.changes(self.now, self, &mut polling).threads;
         self.polling = polling;
         for &tid in &changed {

@@ -10,6 +10,8 @@ use crate::sys::proc::Task;
 pub struct InnerIds {
     /// Each thread's, once it has been read.
     ids: FxHashMap<Pid, Option<Pid>>,
+    /// The reverse, for those that have been asked for.
+    outer: FxHashMap<Pid, Pid>,
     is_namespaced: Option<bool>,
     /// For a search among what may be thousands.
     budget: Budget,
@@ -26,6 +28,7 @@ impl InnerIds {
     pub fn new(has_one_tick: bool) -> Self {
         Self {
             ids: FxHashMap::default(),
+            outer: FxHashMap::default(),
             is_namespaced: None,
             budget: Budget::new(if has_one_tick { 0 } else { 20 }, MILLISECOND),
             is_incomplete: false,
@@ -37,7 +40,8 @@ impl InnerIds {
     }
 
     pub fn remove_thread(&mut self, tid: Pid) {
-        self.ids.remove(&tid);
+        (self.ids.remove(&tid).flatten().into_iter())
+            .for_each(|inner| _ = self.outer.remove(&inner));
     }
 
     fn is_namespaced(&mut self, task: Task) -> bool {
@@ -58,6 +62,9 @@ impl InnerIds {
         if !self.is_namespaced(task) {
             return self.ids.contains_key(&inner).then_some(inner);
         }
+        if let Some(&tid) = self.outer.get(&inner) {
+            return Some(tid);
+        }
         let mut is_incomplete = false;
         let found = self.ids.iter_mut().find_map(|(&tid, id)| {
             if id.is_none() && !is_incomplete {
@@ -66,6 +73,7 @@ impl InnerIds {
             }
             (inner > 0 && *id == Some(inner)).then_some(tid)
         });
+        self.outer.extend(found.map(|tid| (inner, tid)));
         self.is_incomplete |= is_incomplete && found.is_none();
         found
     }

@@ -114,7 +114,7 @@ fn mutex_address(entry: &KernelEntry) -> Option<u64> {
 }
 
 /// glibc's `pthread_join` waits on the word that the kernel clears at a thread's end. That holds the
-/// thread's id, and is woken as a shared futex. The waiter's stack must confirm this.
+/// thread's id, and is woken as a shared futex. A waiter's stack can still show another use.
 fn joined_id(entry: &KernelEntry) -> Option<Pid> {
     let (libc::SYS_futex, [_, operation, expected, ..]) = entry.call? else {
         return None;

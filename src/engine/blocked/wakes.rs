@@ -8,7 +8,7 @@
 use std::collections::VecDeque;
 
 use indexmap::IndexSet;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::model::observation::Woken;
 use crate::model::{Pid, Tick};
@@ -43,6 +43,8 @@ pub struct Wakes {
     histories: FxHashMap<Word, History>,
     /// The last tick at which not all the runs of a process were seen.
     unseen: FxHashMap<Pid, Tick>,
+    /// Processes of which that can't be told yet.
+    unsurveyed: FxHashSet<Pid>,
     /// Threads whose calls would tell who wakes a word.
     pub suspects: IndexSet<Pid>,
 }
@@ -108,7 +110,8 @@ impl<'a> Runs<'a> {
 #[derive(Default)]
 struct History {
     watches: u8,
-    taker: Option<Pid>,
+    /// The last waiter to have taken the lock, and when.
+    taker: Option<(Pid, Tick)>,
 }
 
 fn word_of(pid: Pid, address: u64, operation: u64) -> Word {
@@ -196,6 +199,13 @@ impl Wakes {
         self.unseen.insert(pid, tick);
     }
 
+    pub fn set_unsurveyed(&mut self, pid: Pid, is_unsurveyed: bool) {
+        match is_unsurveyed {
+            true => self.unsurveyed.insert(pid),
+            false => self.unsurveyed.remove(&pid),
+        };
+    }
+
     /// Whether a wait has just been ended by a thread that has yet to be found.
     pub fn is_seeking_waker(&self) -> bool {
         self.ended.iter().any(|it| it.seen_waker.is_none())
@@ -246,9 +256,12 @@ impl Wakes {
         let mut taker = None;
         if wait.is_for_lock {
             let history = self.histories.entry(wait.word).or_default();
-            taker = history.taker.filter(|&tid| tid != wait.task.tid);
+            let may_hold = |&(tid, since): &(Pid, Tick)| {
+                tid != wait.task.tid && since.saturating_add(REMEMBERED_TICKS) >= wait.since
+            };
+            taker = history.taker.filter(may_hold).map(|it| it.0);
             if next_word != Some(wait.word) {
-                history.taker = Some(wait.task.tid);
+                history.taker = Some((wait.task.tid, tick));
             }
         }
         let is_woken = seen_waker.is_some() || is_early;
@@ -294,7 +307,8 @@ impl Wakes {
                 self.suspects
                     .extend(IndexSet::<Pid>::from_iter(tids).iter().take(MOST_WATCHED));
             }
-            let are_all_seen = self.unseen.get(&task.pid).is_none_or(|&it| it < earliest);
+            let are_all_seen = self.unseen.get(&task.pid).is_none_or(|&it| it < earliest)
+                && !self.unsurveyed.contains(&task.pid);
             let only = word.0.and(only_waker(&origins)).filter(|_| are_all_seen);
             let inferred = ended
                 .taker
@@ -406,6 +420,7 @@ mod tests {
             ("all woken by one",           "1w 2w||||||||3r 1r 2r",      vec![(1, Some(3), false), (2, Some(3), false)]),
             ("two that wake each other",   "1w||||||||2w||3r 1r 2r",     vec![(1, None, false), (2, None, false)]),
             ("a timeout",                  "1t|||2r 1t",                 vec![]),
+            ("one that took it long ago",  "1l|||3r 1r||||||||||||||2l|||3r 2r", vec![(1, Some(3), false), (2, Some(3), false)]),
             ("the last to take a lock",    "1l 2l|||3r 4r 1r|||4r 1r 2r", vec![(1, None, false), (2, Some(1), false)]),
         ] {
             assert_eq!(wakers(steps), expected, "{what}");

@@ -1,5 +1,5 @@
 //! Who has which file open. No event tells, so the tables in `/proc` are read again after their
-//! processes have run: soon for a young process, and rarely for one whose table stays the same.
+//! processes have run: soon for a young process, and less often as it grows older.
 
 use std::collections::VecDeque;
 
@@ -146,7 +146,10 @@ impl Descriptors {
             None => return true,
             Some(true) => self.read_likely(pid, now),
             Some(false) if self.read_on(pid, now) || is_large(self) == Some(true) => {}
-            Some(false) => self.due.push_front(pid),
+            Some(false) => {
+                self.due.push_front(pid);
+                return true;
+            }
         }
         if let Some(table) = self.tables.get_mut(&pid) {
             (table.read_at, table.is_queued) = (now, false);

@@ -9,8 +9,6 @@ mod file_locks;
 mod sockets;
 mod users;
 
-use std::collections::VecDeque;
-
 use indexmap::{IndexMap, IndexSet};
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
@@ -48,7 +46,7 @@ pub struct Peers {
     /// Searches that wait for a listing of sockets.
     deferred: Vec<AwaitedFile>,
     /// Searches whose answers can change with no descriptor changing, and when each is due again.
-    retries: VecDeque<(u64, AwaitedFile)>,
+    retries: FxHashMap<AwaitedFile, u64>,
     descriptors: Descriptors,
     sockets: Sockets,
     users: Users,
@@ -102,7 +100,7 @@ impl Peers {
             waiting: FxHashMap::default(),
             queue: IndexSet::default(),
             deferred: Vec::new(),
-            retries: VecDeque::new(),
+            retries: FxHashMap::default(),
             descriptors: Descriptors::default(),
             sockets: Sockets::default(),
             users: Users::default(),
@@ -186,13 +184,19 @@ impl Peers {
             return;
         }
         self.descriptors.queue_stale(now, false);
-        self.retries.retain(|&(at, file)| {
+    }
+
+    /// Returns whether any was due.
+    fn queue_retries(&mut self, now: u64) -> bool {
+        let queued = self.queue.len();
+        self.retries.retain(|&file, &mut at| {
             if let Some(search) = self.searches.get_mut(&file).filter(|_| at <= now) {
                 search.asked_at = now;
                 self.queue.insert(file);
             }
             at > now
         });
+        self.queue.len() > queued
     }
 
     /// Does a little work. Returns whether more may follow now.
@@ -206,6 +210,10 @@ impl Peers {
 
     fn work(&mut self, tick: Tick) -> bool {
         let now = clock::now();
+        // Each table that is read can send every search round again.
+        if self.is_once && self.read_table(now) {
+            return true;
+        }
         self.take_touched();
         if let Some(file) = self.queue.pop() {
             self.search(file, tick, now);
@@ -221,8 +229,11 @@ impl Peers {
         if std::mem::take(&mut self.unfound.is_new) {
             self.descriptors.queue_stale(now, true);
         }
-        let is_wanted = |id: &FileId| self.watchers.contains_key(id);
-        if self.descriptors.read_due(now) || self.descriptors.read_background(now, is_wanted) {
+        // Retries never end, so they come after the tables that are due.
+        if self.descriptors.read_due(now)
+            || !self.is_once && self.queue_retries(now)
+            || self.read_table(now)
+        {
             return true;
         }
         let unfound = &mut self.unfound;
@@ -242,6 +253,11 @@ impl Peers {
         true
     }
 
+    fn read_table(&mut self, now: u64) -> bool {
+        let is_wanted = |id: &FileId| self.watchers.contains_key(id);
+        self.descriptors.read_due(now) || self.descriptors.read_background(now, is_wanted)
+    }
+
     fn take_touched(&mut self) {
         for id in self.descriptors.touched.drain(..) {
             self.queue
@@ -258,14 +274,14 @@ impl Peers {
         }
         let may_change =
             search.lock.is_some() || search.connection.as_ref().is_some_and(|it| it.is_pending);
-        if may_change && !self.retries.iter().any(|it| it.1 == file) {
+        if may_change && !self.retries.contains_key(&file) {
             let longest = if search.lock.is_some() {
                 2 * FIRST_RETRY
             } else {
                 SECOND
             };
             search.gap = (search.gap * 2).clamp(FIRST_RETRY, longest);
-            self.retries.push_back((now + search.gap, file));
+            self.retries.insert(file, now + search.gap);
         }
         let (waiter, had_holders) = (search.descriptor.task.pid, search.has_told_of_holders());
         let users = self.find_holders(&mut end)?;

@@ -30,7 +30,7 @@ struct Use {
 }
 
 impl Users {
-    /// Returns whether the descriptor's user is another now.
+    /// Returns whether that is news: another thread uses the descriptor, or none has for a while.
     pub fn note(&mut self, task: Task, fd: i32, file: Option<FileId>, at: u64) -> bool {
         let (uses, tid) = (
             &mut self.0.entry(task.pid).or_default().by_descriptor,

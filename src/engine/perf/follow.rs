@@ -49,7 +49,12 @@ impl Perf {
         }
         job.note_event(tid);
         let queue = self.queues.entry(tid).or_default();
-        queue.add(sample, period_ns);
+        // The command's own event goes on reporting the period that it was opened with.
+        let changed_ns = self
+            .first_period
+            .short_ns()
+            .filter(|_| job.command == Some(tid));
+        queue.add(sample, changed_ns.unwrap_or(period_ns));
         if let Some(sample) = job.request(tid).and_then(|_| queue.fresh()) {
             self.answer(job, tid, sample);
         }
@@ -130,7 +135,8 @@ impl Perf {
     }
 
     fn on_exit(&mut self, job: &mut Job, task: Task) {
-        if job.request(task.tid).is_some() {
+        // After an attach, every thread that was there would get the shorter period too.
+        if job.command.is_some() && job.request(task.tid).is_some() {
             self.first_period.note_unsampled_end(clock::now());
         }
         self.settle(job, task.tid);

@@ -39,8 +39,6 @@ const AFTER_LOSS: u64 = 200 * MILLISECOND;
 /// Losses come in bursts, and a search reads all of `/proc`.
 const SEARCH_DELAY: u64 = 100 * MILLISECOND;
 const CLOSING_INTERVAL: u64 = 200 * MILLISECOND;
-/// Each can take an interrupt on another CPU.
-const MOST_PERIOD_CHANGES: usize = 4096;
 const MOST_ROUNDS: usize = 10;
 
 const TOO_MANY_THREADS: &str = "{} has more threads than perf events can be opened for, so some \
@@ -158,9 +156,9 @@ impl Backend for Perf {
     }
 
     fn wait(&mut self, job: &mut Job, until: u64) {
-        if clock::sleep_until(until, [self.ready.0.as_fd()]) == [true] {
-            self.pump(job);
-        }
+        // A ring ends the sleep only once it is half full, and the coming tick needs all of it.
+        clock::sleep_until(until, [self.ready.0.as_fd()]);
+        self.pump(job);
     }
 
     fn await_exec(&mut self, pid: Pid) -> Result<()> {
@@ -210,7 +208,7 @@ impl Backend for Perf {
         self.read_rings(job, now.saturating_sub(WRITE_DELAY));
         if let Some(period_ns) = self.first_period.change(self.rings.period_ns, now) {
             let events = self.events.values().flatten().chain(&self.orphans);
-            (events.take(MOST_PERIOD_CHANGES)).for_each(|event| event.set_period(period_ns));
+            events.for_each(|event| event.set_period(period_ns));
         }
         if self.search_at.take_if(|at| now >= *at).is_some() {
             self.find_unannounced(job);
@@ -218,10 +216,6 @@ impl Backend for Perf {
         if let Ok(Some(_)) = self.child_signals.read_signal() {
             job.has_command_ended = job.command.and_then(wait::peek) == Some(Report::Ended);
         }
-    }
-
-    fn begin_tick(&mut self, job: &mut Job) {
-        self.pump(job);
     }
 
     fn sample_running(&mut self, job: &mut Job, tid: Pid, request: SampleRequest) {

@@ -23,6 +23,8 @@ pub enum CpuSample {
 #[derive(Default)]
 pub struct SampleQueue {
     unused: VecDeque<CpuSample>,
+    /// Stands for run time that has no sample. Samples that come faster than ticks can't displace it.
+    filler: Option<CpuSample>,
     last: Option<CpuSample>,
     /// The run time that the samples so far stand for.
     accounted_ns: Option<u64>,
@@ -59,20 +61,18 @@ impl SampleQueue {
     /// Adds a `filler` if the thread has run for longer than its samples account for.
     pub fn reconcile(&mut self, run_ns: u64, period_ns: u64, filler: Option<CpuSample>) {
         let accounted = self.accounted_ns.get_or_insert(run_ns);
+        *accounted = run_ns.saturating_add(2 * period_ns).min(*accounted);
         let shortfall = run_ns.saturating_sub(*accounted);
         // The clock stands still for a moment around each switch, so allow for some drift.
         if shortfall >= period_ns * 3 / 2 {
-            *accounted += shortfall.saturating_sub(period_ns * 2);
-            match filler {
-                Some(filler) => self.add(filler, period_ns),
-                None => *accounted += period_ns,
-            }
+            *accounted += shortfall.saturating_sub(period_ns * 2) + period_ns;
+            self.filler = filler;
         }
     }
 
     /// A sample that no tick has had yet.
     pub fn fresh(&mut self) -> Option<CpuSample> {
-        let sample = self.unused.pop_front()?;
+        let sample = self.filler.take().or_else(|| self.unused.pop_front())?;
         Some(self.last.insert(sample).clone())
     }
 
@@ -94,14 +94,18 @@ mod tests {
 
     #[test]
     fn run_time_without_samples_goes_to_the_kernel_in_proportion() {
-        let (mut queue, mut in_kernel) = (SampleQueue::from_birth(), 0);
-        for period in 1..=1000 {
-            if period % 4 != 0 {
-                queue.add(CpuSample::Missing(StackEnd::Root), 10);
+        for per_period in [1, 8] {
+            let (mut queue, mut in_kernel) = (SampleQueue::from_birth(), 0);
+            for step in 1..=1000 * per_period {
+                if step % 4 != 0 {
+                    queue.add(CpuSample::Missing(StackEnd::Root), 80 / per_period);
+                }
+                if step % per_period == 0 {
+                    queue.reconcile(step * 80 / per_period, 80, Some(CpuSample::InKernel));
+                    in_kernel += u32::from(matches!(queue.any(), CpuSample::InKernel));
+                }
             }
-            queue.reconcile(period * 10, 10, Some(CpuSample::InKernel));
-            in_kernel += u32::from(matches!(queue.any(), CpuSample::InKernel));
+            assert!((240..=260).contains(&in_kernel), "{per_period} {in_kernel}");
         }
-        assert!((240..=260).contains(&in_kernel), "{in_kernel}");
     }
 }

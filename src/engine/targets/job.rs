@@ -8,7 +8,7 @@ use super::name_checks::NameChecks;
 use super::process::{Process, Thread};
 use super::snapshots::{SampleRequest, Snapshots};
 use crate::arch::{self, Call};
-use crate::engine::activity::{Account, Pauses, Rest, Schedule};
+use crate::engine::activity::{Account, Pauses, Polling, Rest, Schedule};
 use crate::engine::blocked::Wakes;
 use crate::engine::calls::{self, Cut, Subject};
 use crate::engine::channel::Channel;
@@ -38,14 +38,15 @@ pub struct Job {
     pub pauses: Pauses,
     pub peers: Peers,
     pub wakes: Wakes,
+    pub(super) polling: Polling,
     pub(super) runtimes: Runtimes,
     pub(super) processes: FxHashMap<Pid, Process>,
     /// For each process, how long ticks may pass it over. Kept apart, so that they needn't touch it.
-    pub rests: FxHashMap<Pid, Option<Rest>>,
+    pub(super) rests: FxHashMap<Pid, Option<Rest>>,
     /// Each thread's process.
-    pids: FxHashMap<Pid, Pid>,
+    pub(super) pids: FxHashMap<Pid, Pid>,
     /// The threads whose latest snapshots show them running.
-    running: FxHashSet<Pid>,
+    pub(super) running: FxHashSet<Pid>,
     maps_reader: MapsReader,
     prewalker: Box<dyn Prewalker>,
     name_checks: NameChecks,
@@ -71,6 +72,7 @@ impl Job {
             pauses: Pauses::default(),
             runtimes,
             processes: FxHashMap::default(),
+            polling: Polling::default(),
             rests: FxHashMap::default(),
             pids: FxHashMap::default(),
             running: FxHashSet::default(),
@@ -129,30 +131,6 @@ impl Job {
 
     pub fn account(&mut self, tid: Pid) -> Option<&mut Account> {
         self.process_of(tid)?.runs.account(tid)
-    }
-
-    /// Whether so many of the threads that were running still are.
-    pub fn has_still_running(&mut self, count: usize) -> bool {
-        let is_awake = |tid: &&Pid| {
-            let process = self.pids.get(tid).and_then(|it| self.processes.get_mut(it));
-            (process.and_then(|it| it.threads.get_mut(tid))).is_some_and(Thread::is_awake)
-        };
-        let running = &self.running;
-        count <= running.len() && running.iter().filter(is_awake).take(count).count() == count
-    }
-
-    /// A thread is known to have run, so it needn't wait to be found.
-    pub fn note_event(&mut self, tid: Pid) -> Option<()> {
-        let process = self.process_of(tid)?;
-        (!process.runs.account(tid)?.is_hot()).then(|| process.recount(tid))?;
-        let pid = process.pid;
-        self.end_rest(pid);
-        Some(())
-    }
-
-    /// Has the next tick attend to a process.
-    pub fn end_rest(&mut self, pid: Pid) {
-        (self.rests.get_mut(&pid).into_iter()).for_each(|rest| *rest = None);
     }
 
     /// For a thread that was last seen on `cpu`.
@@ -247,6 +225,7 @@ impl Job {
         self.end_threads(pid);
         if self.processes.remove(&pid).is_some() {
             self.rests.remove(&pid);
+            self.wakes.set_unsurveyed(pid, false);
             self.peers.remove_process(pid);
             let time_ns = self.elapsed();
             self.channel
@@ -295,6 +274,10 @@ impl Job {
     }
 
     pub fn end_thread(&mut self, tid: Pid) {
+        self.note_event(tid);
+        if let Some(since) = self.unseen_since(tid, self.schedule.tick_at(clock::now())) {
+            self.count_unseen_run(tid, since);
+        }
         // It was asked for its stack, and never came back from the kernel.
         if let Some(request) = self.take_request(tid) {
             let no_stack = Stack::Missing(StackEnd::Root);
@@ -304,7 +287,6 @@ impl Job {
             let pid = process.pid;
             process.remove_thread(tid);
             let tick = self.schedule.tick_at(clock::now());
-            self.end_rest(pid);
             self.running.remove(&tid);
             self.peers.end_wait(tid);
             self.wakes.note_exit(Task { pid, tid }, tick);

@@ -6,6 +6,7 @@ mod process;
 pub mod refusal;
 mod runtime;
 mod selection;
+mod sleepers;
 mod snapshots;
 mod titles;
 

@@ -87,13 +87,20 @@ impl Process {
         self.locks.has_waiters() || self.locks.is_incomplete() || self.runtime.has_waiters()
     }
 
+    pub(super) fn recount_out_of_turn(&mut self, tid: Pid, polling: &Polling) {
+        (self.runs).recount_out_of_turn(
+            tid,
+            &mut KernelClocks(self.pid, &mut self.threads),
+            polling,
+        );
+    }
+
     /// Reads a thread's count again, and says whether it has changed.
     pub fn recount(&mut self, tid: Pid) -> bool {
         (self.runs).recount(tid, &mut KernelClocks(self.pid, &mut self.threads))
     }
 
-    /// Called once on every tick.
-    pub fn changes(&mut self, now: u64, polling: &mut Polling) -> Changes {
+    pub(super) fn changes(&mut self, now: u64, polling: &mut Polling) -> Changes {
         (self.runs).changes(now, &mut KernelClocks(self.pid, &mut self.threads), polling)
     }
 }

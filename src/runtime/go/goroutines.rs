@@ -24,6 +24,8 @@ const UNUSED: [u32; 3] = [0, 6, 11];
 const SCANNED: u32 = 0x1000;
 const BATCH: usize = 256;
 const LARGEST_COPY: u64 = 256 << 10;
+/// Of all the stacks together.
+const MOST_COPIED: u64 = 8 << 30;
 const ATTEMPTS: usize = 3;
 
 /// What is needed of a `g`.
@@ -47,6 +49,7 @@ struct Grouper<'a> {
     memory: &'a dyn ProcessMemory,
     table: &'a GoTable,
     bias: u64,
+    room: u64,
     frames: FxHashMap<u64, Option<GoFrame>>,
     /// The first of each, how many there are, and the earliest start of a wait that is known.
     groups: IndexMap<Likeness, (u64, u32, u64), FxBuildHasher>,
@@ -62,6 +65,7 @@ pub fn grouped(
         memory,
         table,
         bias,
+        room: MOST_COPIED,
         frames: FxHashMap::default(),
         groups: IndexMap::default(),
     };
@@ -104,15 +108,18 @@ impl Grouper<'_> {
     fn add(&mut self, addresses: &[u64], is_last: bool) -> Vec<u64> {
         let before = self.read(addresses);
         let copied = |it: &Option<Goroutine>| match it.filter(Goroutine::is_parked) {
-            Some(it) => (
-                it.sp,
-                it.stack_end.saturating_sub(it.sp).min(LARGEST_COPY) as usize,
-            ),
+            Some(it) => {
+                let length = it
+                    .stack_end
+                    .saturating_sub(it.sp)
+                    .min(LARGEST_COPY.min(self.room));
+                self.room -= length;
+                (it.sp, length as usize)
+            }
             None => (0, 0),
         };
-        let stacks = self
-            .memory
-            .read_each(&Vec::from_iter(before.iter().map(copied)));
+        let ranges = Vec::from_iter(before.iter().map(copied));
+        let stacks = self.memory.read_each(&ranges);
         let mut moving = Vec::new();
         for (((&address, before), stack), after) in addresses
             .iter()

@@ -250,7 +250,7 @@ impl Walker<'_, '_> {
         let mut callers = machine::callers_of_stub(self.memory, frame, registers, size);
         // The interpreter has called it, and the return address is in transit.
         if self.is_innermost_interpreted(frame) {
-            let pc = self.code.interpreter.start + 1;
+            let pc = self.code.interpreter.start.wrapping_add(1);
             callers.push(Frame::returning_to(pc, frame.sp.wrapping_add(8), frame.fp));
         }
         callers

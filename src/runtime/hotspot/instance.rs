@@ -45,8 +45,8 @@ pub struct Jvm {
     pub threads: Threads,
     pub heap: Heap,
     pub walks: FxHashMap<Pid, LastWalk>,
-    /// The thread that last turned out to own a monitor.
-    pub last_owner: Option<u64>,
+    /// The thread that last turned out to own each monitor.
+    pub last_owners: FxHashMap<u64, u64>,
     code: Generated,
     /// The address of the count of unloaded classes.
     unloads: Option<u64>,
@@ -91,14 +91,15 @@ fn describe(memory: &mut Reader, exports: &Exports, bias: u64) -> Option<Result<
     let tables = Tables::read(memory, exports, bias)?;
     let version = memory.int(tables.get("Abstract_VM_Version::_vm_major_version")?, 0)? as u32;
     memory.pointer(tables.get("StubRoutines::_call_stub_return_address")?, 0)?;
-    let offsets = Offsets::new(version, &tables)
-        .ok()
-        .filter(|_| VERSIONS.contains(&version));
-    let state = offsets.map(|at| State::Described(tables, Box::new(at)));
-    Some(state.ok_or_else(|| {
+    let problem =
+        |cause: String| format!("runs HotSpot {version}, so only native frames are shown; {cause}");
+    if !VERSIONS.contains(&version) {
         let known = VERSIONS.map(|it| it.to_string()).join(", ");
-        format!("runs HotSpot {version}, so only native frames are shown; Java {known} can be read")
-    }))
+        return Some(Err(problem(format!("Java {known} can be read"))));
+    }
+    let offsets =
+        Offsets::new(version, &tables).map_err(|it| problem(format!("this build lacks {it}")));
+    Some(offsets.map(|at| State::Described(tables, Box::new(at))))
 }
 
 impl Jvm {
@@ -182,7 +183,7 @@ impl Instance for HotSpot {
                 threads: Threads::default(),
                 heap,
                 walks: FxHashMap::default(),
-                last_owner: None,
+                last_owners: FxHashMap::default(),
                 code,
                 unloads,
                 epoch_began: (0, 0),

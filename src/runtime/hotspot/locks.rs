@@ -16,6 +16,7 @@ const OWNER: Field = (
 );
 /// The owner has the object among its own locks, and has yet to notice the monitor.
 const ANONYMOUS_OWNER: u64 = 1;
+const MOST_MONITORS: usize = 4096;
 const MOST_ON_LOCK_STACK: usize = 16;
 
 impl Jvm {
@@ -94,12 +95,14 @@ impl Jvm {
                 Some(depth < memory.word(thread, at.thread_stack_size)?)
             }
         };
-        let mut candidates = self
-            .last_owner
-            .into_iter()
-            .chain(self.threads.tids.keys().copied());
-        self.last_owner = candidates.find(|&thread| is_owner(thread) == Some(true));
-        self.threads.tids.get(&self.last_owner?).copied()
+        if self.last_owners.len() > MOST_MONITORS {
+            self.last_owners.clear();
+        }
+        let last = self.last_owners.get(&monitor).into_iter();
+        let thread =
+            *(last.chain(self.threads.tids.keys())).find(|&&it| is_owner(it) == Some(true))?;
+        self.last_owners.insert(monitor, thread);
+        self.threads.tids.get(&thread).copied()
     }
 
     fn synchronizer(&mut self, memory: &mut Reader, thread: u64) -> Option<RuntimeLock> {

@@ -74,7 +74,8 @@ impl Method {
         (memory.word(current_pool, at.pool_holder)? == class).then_some(())?;
         let name = memory.short(constant, at.constant_name)?;
         let source = memory.short(if at.version == 11 { class } else { pool }, at.source_file)?;
-        let table = at.constant_size + u64::from(memory.short(constant, at.constant_code_size)?);
+        let table =
+            (at.constant_size).wrapping_add(memory.short(constant, at.constant_code_size)?.into());
         let size = 8 * u64::from(memory.int(constant, at.constant_words)? as u32);
         let table_size = match memory.short(constant, at.constant_flags)? & HAS_LINE_TABLE {
             0 => 0,
@@ -99,7 +100,7 @@ pub fn class_name(at: &Offsets, memory: &mut Reader, class: u64) -> Option<Vec<u
 
 pub fn pooled_symbol(at: &Offsets, memory: &mut Reader, pool: u64, index: u64) -> Option<Vec<u8>> {
     let address = memory
-        .pointer(pool, at.pool_size + 8 * index)
+        .pointer(pool, at.pool_size.wrapping_add(8 * index))
         .filter(|_| index != 0)?;
     symbol(at, memory, address & !1)
 }

@@ -11,7 +11,7 @@ use super::versions::Offsets;
 use super::{layout, lines};
 use crate::model::Pid;
 use crate::model::record::StackEnd;
-use crate::runtime::image::{Image, Live, stack_of};
+use crate::runtime::image::{Image, Live, is_tested, stack_of};
 use crate::runtime::{FutexWait, Instance, ProcessMemory};
 use crate::testing::for_all;
 
@@ -93,7 +93,7 @@ fn assert_is_read_right(facts: &[u64], truth: &[Backtrace], memory: &dyn Process
 #[test]
 #[ignore = "needs each version of Ruby"]
 fn each_live_ruby_agrees_with_its_own_backtraces() {
-    for version in VERSIONS {
+    for version in VERSIONS.into_iter().filter(|it| is_tested(it, &["ruby3.1", "ruby3.4"])) {
         let live = Live::start(version, "ruby", "ruby/parked.rb");
         let facts = live.binaries().find_map(|(binary, bias)| {
             let found = layout(&binary)?.unwrap();

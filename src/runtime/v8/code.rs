@@ -3,6 +3,7 @@
 use std::cell::OnceCell;
 use std::cmp::Ordering;
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -16,6 +17,8 @@ use crate::sys::clock::MILLISECOND;
 
 const HEADER_ALIGNMENT: u64 = 32;
 const LARGEST_CODE: u64 = 512 << 10;
+/// A search goes only this far for a while after one has failed there, as it does in WebAssembly.
+const USUAL_CODE: u64 = 32 << 10;
 // The fields of an `InstructionStream`, and of its `Code`.
 const STREAM_CODE: u64 = 8;
 const CODE_START: u64 = 40;
@@ -48,6 +51,8 @@ pub struct CodeCache {
     /// By start, with the time at which it was last checked.
     known: BTreeMap<u64, (Rc<Compiled>, u64)>,
     bytes: usize,
+    /// When a search beyond `USUAL_CODE` last failed.
+    missed_at: u64,
 }
 
 fn identity(objects: &mut Objects, header: u64) -> Option<[u64; 3]> {
@@ -84,7 +89,13 @@ impl CodeCache {
             }
             self.known.remove(&start);
         }
-        let code = Rc::new(Compiled::read(objects, functions, pc)?);
+        let header = find_header(objects, pc, 0..USUAL_CODE).or_else(|| {
+            (now >= self.missed_at + TRUSTED_FOR).then_some(())?;
+            let header = find_header(objects, pc, USUAL_CODE..LARGEST_CODE);
+            self.missed_at = header.map_or(now, |_| self.missed_at);
+            header
+        })?;
+        let code = Rc::new(Compiled::read(objects, functions, (header, pc))?);
         self.bytes += 1024
             + if let Kind::Optimised(_, positions, _) = &code.kind {
                 positions.size()
@@ -102,17 +113,28 @@ impl CodeCache {
     }
 }
 
-impl Compiled {
-    /// Searches back for the object's header. A function doesn't always point to the code that runs it.
-    fn read(objects: &mut Objects, functions: &mut Functions, pc: u64) -> Option<Self> {
-        let (at, mut header) = (objects.at, pc - pc % HEADER_ALIGNMENT);
-        let is_pointer = |word: u64| word & 7 == 1 && (1 << 16..1 << 48).contains(&word);
-        while !(is_pointer(objects.memory.word(header, 0)?)
+/// Searches back by these distances. A function doesn't always point to the code that runs it.
+fn find_header(objects: &mut Objects, pc: u64, distances: Range<u64>) -> Option<u64> {
+    let is_pointer = |word: u64| word & 7 == 1 && (1 << 16..1 << 48).contains(&word);
+    for distance in distances.step_by(8) {
+        let header = (pc - pc % HEADER_ALIGNMENT).checked_sub(distance)?;
+        if is_pointer(objects.memory.word(header, 0)?)
             && is_pointer(objects.memory.word(header, STREAM_CODE)?)
-            && objects.resolve(header + 1) == Some((header, at.types.instructions)))
+            && objects.resolve(header + 1) == Some((header, objects.at.types.instructions))
         {
-            header = header.checked_sub(8).filter(|it| pc - it < LARGEST_CODE)?;
+            return Some(header);
         }
+    }
+    None
+}
+
+impl Compiled {
+    fn read(
+        objects: &mut Objects,
+        functions: &mut Functions,
+        (header, pc): (u64, u64),
+    ) -> Option<Self> {
+        let at = objects.at;
         let identity = identity(objects, header)?;
         let (code, memory) = (identity[0], &mut objects.memory);
         let start = memory.word(code, CODE_START)?;

@@ -24,6 +24,9 @@ const FIRST_HASHED_COUNT: i64 = 75;
 const LARGEST_MOVED: u64 = 256 << 10;
 const LONGEST_SOURCE: u64 = 64 << 20;
 const MOST_CACHED: usize = 100_000;
+// In characters: of the scripts that one stop meets, and of all that are kept.
+const MOST_UNINDEXED: u64 = 2 * LONGEST_SOURCE;
+const MOST_INDEXED: u64 = 8 * LONGEST_SOURCE;
 
 #[derive(Debug)]
 pub struct Script {
@@ -52,6 +55,8 @@ pub struct Functions {
     by_number: FxHashMap<(ScriptKey, i32), Arc<Function>>,
     builtins: FxHashMap<String, Arc<Function>>,
     unindexed: Vec<(Arc<Script>, Vec<Part>)>,
+    unindexed_length: u64,
+    indexed_length: u64,
 }
 
 /// Some of a script's text, with its bytes if they have been copied.
@@ -68,8 +73,14 @@ impl Functions {
 
     /// For a `SharedFunctionInfo`.
     pub fn of_shared(&mut self, objects: &mut Objects, shared: u64) -> Option<Arc<Function>> {
-        if self.by_number.len() + self.builtins.len() > MOST_CACHED {
-            (self.scripts, self.by_number, self.builtins) = Default::default();
+        let count = self.scripts.len() + self.by_number.len() + self.builtins.len();
+        if count > MOST_CACHED || self.indexed_length > MOST_INDEXED {
+            (
+                self.scripts,
+                self.by_number,
+                self.builtins,
+                self.indexed_length,
+            ) = Default::default();
         }
         let (at, types) = (objects.at, &objects.at.types);
         let script = match objects.field(shared, at.shared_script)? {
@@ -133,8 +144,10 @@ impl Functions {
         });
         let (source, mut parts) = (objects.field(address, SCRIPT_SOURCE)?, Vec::new());
         if objects.characters(source, 0, &mut parts).is_some()
-            && parts.iter().map(|it| it.count).sum::<u64>() < LONGEST_SOURCE
+            && let length @ ..LONGEST_SOURCE = parts.iter().map(|it| it.count).sum::<u64>()
+            && self.unindexed_length + length < MOST_UNINDEXED
         {
+            self.unindexed_length += length;
             let copy = |part: Characters| {
                 let size = part.count << u8::from(part.is_wide);
                 (
@@ -154,6 +167,7 @@ impl Functions {
     }
 
     pub fn index_sources(&mut self, memory: &dyn ProcessMemory) {
+        self.indexed_length += std::mem::take(&mut self.unindexed_length);
         for (script, parts) in self.unindexed.drain(..) {
             let parts = parts.into_iter().map(|part| narrowed(part, memory));
             if let Some(parts) = parts.collect::<Option<Vec<_>>>() {
