@@ -19,12 +19,18 @@ fn python(version: &str) -> String {
 
 /// The first versions, and with `ALL_RUNTIMES` the second too.
 fn pythons(always: &[&str], others: &[&str]) -> Vec<String> {
-    let others = if std::env::var_os("ALL_RUNTIMES").is_some() { others } else { &[] };
+    let others = if std::env::var_os("ALL_RUNTIMES").is_some() {
+        others
+    } else {
+        &[]
+    };
     always.iter().chain(others).map(|it| python(it)).collect()
 }
 
 fn all_pythons() -> impl Iterator<Item = String> {
-    pythons(&OLDEST_AND_NEWEST, &BETWEEN).into_iter().chain([DEBIAN.to_owned()])
+    pythons(&OLDEST_AND_NEWEST, &BETWEEN)
+        .into_iter()
+        .chain([DEBIAN.to_owned()])
 }
 
 fn script(name: &str) -> String {
@@ -135,10 +141,7 @@ fn calls_and_returns_never_tear_a_stack_or_misplace_a_frame() {
 fn freed_code_lends_its_name_to_no_other() {
     for python in pythons(&["3.9", "3.14t"], &["3.11"]) {
         let lab = Lab::new();
-        let (stacks, _) = lab.record(
-            "-r 500",
-            &format!("{python} {}", script("reborn.py")),
-        );
+        let (stacks, _) = lab.record("-r 500", &format!("{python} {}", script("reborn.py")));
         assert!(stacks.generations() > 50, "{python}");
     }
 }
@@ -203,7 +206,7 @@ fn a_wait_for_the_gil_leads_to_its_holder() {
             "[lock GIL held by report-builder]",
             "crunch (gil.py)",
         ];
-        assert!(lab.view("--blame").count(&link) > 30, "{version}");
+        assert!(lab.view("--blame").count(&link) > 30, "{python}");
         let findings = lab.json("stats.json")["findings"].clone();
         let mut findings = findings.as_array().unwrap().iter();
         assert!(findings.any(|it| it["kind"] == "gil" && it["function"] == "crunch (gil.py)"));

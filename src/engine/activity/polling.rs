@@ -55,7 +55,7 @@ impl Default for Polling {
     fn default() -> Self {
         Self {
             surveys: Turns::new(32, 18),
-            dozing: Turns::new(32, 2),
+            dozing: Turns::new(32, 1),
             light: Turns::new(128, 96),
             search: Budget::new(7, 60 * MILLISECOND),
             sweep: Budget::new(200, 100 * MICROSECOND),

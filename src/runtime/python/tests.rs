@@ -11,7 +11,7 @@ use crate::model::Pid;
 use crate::model::record::StackEnd;
 use crate::model::registers::Registers;
 use crate::model::runtime::{MOST_FRAMES, RuntimeFrame, RuntimeStack};
-use crate::runtime::image::{Image, Live, is_tested, NoNativeCode};
+use crate::runtime::image::{Image, Live, NoNativeCode, is_tested};
 use crate::runtime::memory::Reader;
 use crate::runtime::{Instance, ProcessMemory, Standstill, pthread};
 
@@ -122,7 +122,10 @@ fn assert_is_read_right(facts: &[u64], truth: &Truth, memory: &dyn ProcessMemory
 #[test]
 #[ignore = "needs each version of Python"]
 fn each_live_python_agrees_with_its_own_tracebacks() {
-    for version in VERSIONS.into_iter().filter(|it| is_tested(it, &["3.9", "3.14", "3.14t"])) {
+    for version in VERSIONS
+        .into_iter()
+        .filter(|it| is_tested(it, &["3.9", "3.14", "3.14t"]))
+    {
         let live = Live::start(&format!("python{version}"), "python", "python/parked.py");
         let facts = live.binaries().find_map(|(binary, bias)| {
             let found = layout(&binary, &python_symbols(RawSymbols::dynamic(&binary)?)).ok()?;

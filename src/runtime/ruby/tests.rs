@@ -93,7 +93,10 @@ fn assert_is_read_right(facts: &[u64], truth: &[Backtrace], memory: &dyn Process
 #[test]
 #[ignore = "needs each version of Ruby"]
 fn each_live_ruby_agrees_with_its_own_backtraces() {
-    for version in VERSIONS.into_iter().filter(|it| is_tested(it, &["ruby3.1", "ruby3.4"])) {
+    for version in VERSIONS
+        .into_iter()
+        .filter(|it| is_tested(it, &["ruby3.1", "ruby3.4"]))
+    {
         let live = Live::start(version, "ruby", "ruby/parked.rb");
         let facts = live.binaries().find_map(|(binary, bias)| {
             let found = layout(&binary)?.unwrap();
