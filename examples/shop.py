@@ -3,10 +3,9 @@
 Neither the shop's code nor its CPU time shows why it is slow. The profile does.
 """
 
-import json
-import multiprocessing
+import os
+import socket
 import time
-from multiprocessing.connection import Connection
 
 SECONDS = 3
 
@@ -19,34 +18,40 @@ def scan_all_rows(product: int) -> int:
     return total
 
 
-def serve_queries(shop: Connection) -> None:
-    while (product := shop.recv()) is not None:
-        shop.send(scan_all_rows(product))
+def serve_queries(shop: socket.socket) -> None:
+    while query := shop.recv(100):
+        shop.sendall(b"%d" % scan_all_rows(int(query)))
 
 
-def look_up_price(database: Connection, product: int) -> int:
-    database.send(product)
-    return int(database.recv())
+def look_up_price(database: socket.socket, product: int) -> int:
+    database.sendall(b"%d" % product)
+    return int(database.recv(100))
 
 
 def render_page(price: int) -> str:
-    return json.dumps([{"line": line, "price": price} for line in range(4000)])
+    page = ""
+    for line in range(15_000):
+        page += f"<li>{line}: {price}</li>"
+    return page
 
 
-def handle_request(database: Connection, product: int) -> str:
+def handle_request(database: socket.socket, product: int) -> str:
     return render_page(look_up_price(database, product))
 
 
-def main() -> None:
-    database, shop = multiprocessing.Pipe()
-    multiprocessing.Process(target=serve_queries, args=(shop,)).start()
+def run_shop(database: socket.socket) -> None:
     requests, end = 0, time.monotonic() + SECONDS
     while time.monotonic() < end:
         handle_request(database, requests % 1000)
         requests += 1
-    database.send(None)
     print(f"{requests} requests in {SECONDS} s")
 
 
 if __name__ == "__main__":
-    main()
+    database, shop = socket.socketpair()
+    if os.fork():
+        shop.close()
+        run_shop(database)
+    else:
+        database.close()
+        serve_queries(shop)

@@ -35,6 +35,11 @@ fn gzip(bytes: &[u8]) -> Vec<u8> {
     encoder.finish().unwrap()
 }
 
+fn utf16(text: &str) -> Vec<u8> {
+    let units = [0xfeff].into_iter().chain(text.encode_utf16());
+    units.flat_map(u16::to_le_bytes).collect()
+}
+
 fn fixture(name: &str) -> Vec<u8> {
     std::fs::read(format!(
         "{}/fixtures/imports/{name}",
@@ -92,16 +97,12 @@ fn our_own_pprof_keeps_its_views() {
 fn perf_script_gives_threads_times_and_frames() {
     let expected =
         "app;main;[libz.so.1] 1\napp;my app 1;main;Cart::total(int) const;step;do_read 1\n";
-    let utf16 = "\u{feff}"
-        .encode_utf16()
-        .chain(PERF.encode_utf16())
-        .flat_map(u16::to_le_bytes);
     for saved in [
         PERF.into(),
         PERF.replace('\n', "\r\n").into(),
         PERF.replace('\t', "    ").into(),
         gzip(PERF.as_bytes()),
-        Vec::from_iter(utf16),
+        utf16(PERF),
     ] {
         assert_eq!(folded(&saved, &View::default()), expected);
     }
@@ -240,6 +241,8 @@ fn whatever_is_read_can_be_shown() {
     };
     for_all_damage(&plain_pprof(), check);
     for_all_damage(PERF.as_bytes(), check);
+    for_all_damage(&gzip(PERF.as_bytes()), check);
+    for_all_damage(&utf16(PERF), check);
     let word = "(app|é|-1|7/9|\\[01\\]|[0-9]{1,20}|[0-9]{1,12}\\.[0-9]{0,10}:|cycles:|cpu-clock:|x:|\\(/a\\)|\\(inlined\\)|\n|\n\t)";
     for_all(prop::collection::vec(word, 0..24), |words| {
         check(format!("{PERF}\n{}", words.join(" ")).as_bytes())

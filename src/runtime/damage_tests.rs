@@ -5,13 +5,14 @@ use std::cell::Cell;
 use std::sync::Arc;
 
 use super::image::{Live, fixture};
-use super::{FutexWait, Instance, Loaded, ProcessMemory, Standstill, recognise};
+use super::{Instance, Loaded, ProcessMemory, Standstill, recognise};
 use crate::arch::{FP, SP};
 use crate::model::Pid;
 use crate::model::observation::Memory;
 use crate::model::record::StackEnd;
 use crate::model::registers::Registers;
 use crate::model::runtime::{CodeKind, MOST_FRAMES, NativeCode, Position};
+use crate::sys::futex::FutexCall;
 use crate::sys::memory::Remote;
 use crate::sys::proc::{self, Task, TaskFiles};
 
@@ -51,11 +52,7 @@ fn names(
         native: &mut FirstFrame(first),
     });
     let _ = instance.catch_up(memory);
-    let wait = FutexWait {
-        word: 8,
-        operation: 0,
-        expected: 1,
-    };
+    let wait = FutexCall::new([8, 0, 1, 0, 0, 0]);
     let _ = (
         instance.thread_name(tid, memory),
         instance.lock(tid, wait, memory),

@@ -36,6 +36,7 @@ use crate::model::Pid;
 use crate::model::record::LockKind;
 use crate::model::registers::Registers;
 use crate::model::runtime::{Language, NativeCode, Position, RuntimeStack, SuspendedTask};
+use crate::sys::futex::FutexCall;
 
 const RUNTIMES: [Runtime; 6] = [
     python::RUNTIME,
@@ -115,7 +116,7 @@ pub trait Instance {
     fn lock(
         &mut self,
         _tid: Pid,
-        _wait: FutexWait,
+        _wait: FutexCall,
         _memory: &dyn ProcessMemory,
     ) -> Option<RuntimeLock> {
         None
@@ -132,14 +133,6 @@ pub struct Standstill<'a> {
     pub copied: &'a [(u64, Vec<u8>)],
     pub memory: &'a dyn ProcessMemory,
     pub native: &'a mut dyn NativeCode,
-}
-
-/// The first arguments of a call of `futex`.
-#[derive(Clone, Copy)]
-pub struct FutexWait {
-    pub word: u64,
-    pub operation: i32,
-    pub expected: u32,
 }
 
 pub struct RuntimeLock {

@@ -1,5 +1,6 @@
 //! Says where many samples lack names, and how to get them.
 
+use indexmap::IndexMap;
 use rustc_hash::FxHashMap;
 
 use crate::model::record::{Module, ModuleKind, State};
@@ -10,7 +11,7 @@ use crate::runtime::jit_is_plumbing;
 /// Less of the time than this is not worth a warning.
 const NOTABLE_PERCENT: u64 = 10;
 const FEWEST_PERIODS: u64 = 5;
-const MOST_LINES: usize = 3;
+const MOST_MODULES: usize = 3;
 
 const NODE: &str = "run node with --perf-basic-prof --interpreted-frames-native-stack";
 const JAVA: &str = "run java with -XX:+PreserveFramePointer -XX:+UnlockDiagnosticVMOptions \
@@ -19,7 +20,7 @@ const PYTHON: &str = "run python with -X perf";
 const DOTNET: &str = "set DOTNET_PerfMapEnabled=1";
 const OTHER_RUNTIME: &str = "have the runtime write /tmp/perf-PID.map";
 
-/// One line for each module that lacks names for a large share of the samples.
+/// Names the modules that lack names for a large share of the samples, in one line for each remedy.
 pub fn advice(recording: &Recording) -> Vec<String> {
     // Threads that only wait would otherwise hide that the work has no names.
     let is_running =
@@ -35,12 +36,19 @@ pub fn advice(recording: &Recording) -> Vec<String> {
         .map(|(cause, share)| (share, cause))
         .collect();
     shares.sort_unstable_by(|a, b| b.cmp(a));
-    let lines = shares.into_iter().take(MOST_LINES);
-    lines
-        .map(|((percent, kind), (place, remedy))| {
-            format!("{percent}% of {kind}samples have functions with no name in {place}; {remedy}")
-        })
-        .collect()
+    let mut lines = IndexMap::<&str, String>::new();
+    for ((percent, kind), (place, remedy)) in shares.into_iter().take(MOST_MODULES) {
+        let line = lines.entry(remedy).or_default();
+        *line += &match line.is_empty() {
+            true => format!("{percent}% of {kind}samples have functions with no name in {place}"),
+            false => format!(", {percent}% of {kind}samples in {place}"),
+        };
+    }
+    Vec::from_iter(
+        lines
+            .iter()
+            .map(|(remedy, line)| format!("{line}; {remedy}")),
+    )
 }
 
 /// Each cause, with its percentage of these spans.

@@ -8,6 +8,7 @@ pub mod cgroup;
 pub mod clock;
 pub mod descriptor;
 pub mod files;
+pub mod futex;
 pub mod inbox;
 pub mod maps;
 pub mod memory;

@@ -402,3 +402,41 @@ fn peers_are_found_in_a_container_from_outside() {
     );
     assert_reaches(&lab, &["ask_server", "slow_query"]);
 }
+
+#[test]
+#[ignore = "needs Python"]
+fn the_readmes_first_command_follows_a_wait_to_its_cause() {
+    let lab = Lab::new();
+    lab.write("shop.py", include_str!("../../examples/shop.py"));
+    lab.record("", "/usr/bin/python3 shop.py");
+    assert_finds(
+        &lab,
+        "peer",
+        "in look_up_price (shop.py) for its child `python3 shop.py`",
+    );
+    assert_reaches(
+        &lab,
+        &["look_up_price (shop.py)", "scan_all_rows (shop.py)"],
+    );
+}
+
+#[test]
+#[ignore = "needs Python"]
+fn each_of_a_thousand_waiters_for_a_file_lock_is_told_its_holder() {
+    let (lab, crowds) = (Lab::new(), fixture("programs/crowds.py"));
+    let target = lab.start_ready(&[
+        "/usr/bin/python3",
+        crowds.to_str().unwrap(),
+        "file_lock",
+        "1000",
+    ]);
+    wait_until("all have found the holder", || {
+        let done = lab.sampler(&format!("dump -p {} --json", target.pid()));
+        let json: Value = serde_json::from_str(&done.ok().stdout).unwrap();
+        let threads = json["processes"][0]["threads"].as_array().unwrap().iter();
+        threads
+            .filter(|it| it["waits_for"][0]["pid"] == target.pid())
+            .count()
+            == 1000
+    });
+}

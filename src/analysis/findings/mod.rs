@@ -145,20 +145,19 @@ impl Evidence<'_, '_> {
             .clone()
     }
 
-    /// A process by its command, and a thread with a name of its own by that too.
     fn who(&self, thread: u32, tick: Tick) -> String {
+        let process = self.graph.process_id(thread);
+        let label = self.graph.family.label(process, &mut Moment::at(tick));
+        self.thread_of(thread, &format!("`{label}`"))
+    }
+
+    /// A main thread goes by the words for its process, and one with a name of its own by that too.
+    fn thread_of(&self, thread: u32, words: &str) -> String {
         let (family, process) = (&self.graph.family, self.graph.process_id(thread));
-        let (name, label) = (
-            self.graph.thread_name(thread),
-            family.label(process, &mut Moment::at(tick)),
-        );
-        match (
-            name == family.name(process),
-            family.main_thread(process) == Some(thread),
-        ) {
-            (_, true) => format!("`{label}`"),
-            (true, false) => format!("a thread of `{label}`"),
-            (false, false) => format!("thread {name} of `{label}`"),
+        match self.graph.thread_name(thread) {
+            _ if family.main_thread(process) == Some(thread) => words.to_owned(),
+            name if name == family.name(process) => format!("a thread of {words}"),
+            name => format!("thread {name} of {words}"),
         }
     }
 

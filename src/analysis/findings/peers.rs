@@ -146,7 +146,8 @@ impl<'a> Evidence<'_, 'a> {
         })
     }
 
-    /// `None` for a wait that is no news: a parent's for its child, or a server's for a request.
+    /// `None` for a wait that is no news: a parent's for its child, a server's for a request, or one
+    /// whose other end lies unused in the same process.
     fn kind(&self, span: &Span, link: Link) -> Option<Kind> {
         let (graph, own) = (self.graph, self.graph.process_id(span.thread));
         let is_root =
@@ -162,6 +163,7 @@ impl<'a> Evidence<'_, 'a> {
             Via::File(end) => match (end.file.kind(), end.role()) {
                 (FileWait::Lock, _) => Some(Kind::Lock),
                 (FileWait::SocketRead, SocketRole::Accepted) => None,
+                _ if link.peer == Peer::Process(own) => None,
                 (FileWait::SocketRead | FileWait::SocketWrite, _) => Some(Kind::Peer),
                 (FileWait::PipeRead, _) if is_for_child => None,
                 _ if link.peer == Peer::Holders && end.holders.iter().any(|it| it.process != 0) => {
@@ -227,19 +229,7 @@ impl<'a> Evidence<'_, 'a> {
             ),
         };
         let waits = format!("{waits} {share}{}", in_function(caller.as_deref()));
-        let peer = match link.peer {
-            Peer::Thread(thread) => self.who(thread, ticks.start),
-            Peer::Process(process) => format!(
-                "`{}`",
-                self.graph
-                    .family
-                    .label(process, &mut Moment::at(ticks.start))
-            ),
-            Peer::Holders => {
-                self.graph
-                    .peer_name(waiter, link, Naming::Command, &mut Moment::at(ticks.start))
-            }
-        };
+        let peer = self.peer_in_words(waiter, link, ticks.start);
         let doubt = if link.is_certain { "" } else { "probably " };
         let is_direct = matches!((link.peer, cause.wait.cause), (Peer::Thread(peer), Some(end)) if peer == end.thread);
         let spends = match (is_peers, is_direct) {
@@ -279,6 +269,29 @@ impl<'a> Evidence<'_, 'a> {
             _ => format!("{waits} {doubt}for {peer}{spends}"),
         };
         self.finding(kind, periods, function, text)
+    }
+
+    fn peer_in_words(&self, waiter: &Span, link: Link, tick: Tick) -> String {
+        let (graph, family, moment) = (self.graph, &self.graph.family, &mut Moment::at(tick));
+        let (Some(process), own) = (
+            graph.peer_process(link.peer),
+            graph.process_id(waiter.thread),
+        ) else {
+            return graph.peer_name(waiter, link, Naming::Command, moment);
+        };
+        let label = family.label(process, moment);
+        // A fork has its parent's command line.
+        let kin = match process != own && label == family.label(own, moment) {
+            true if family.is_child(process, own) => "its child ",
+            true if family.is_child(own, process) => "its parent ",
+            true => "another ",
+            false => "",
+        };
+        let process = format!("{kin}`{label}`");
+        match link.peer {
+            Peer::Thread(thread) => self.thread_of(thread, &process),
+            _ => process,
+        }
     }
 
     /// How to see what a peer does that is not a target.

@@ -5,6 +5,7 @@ use rustc_hash::FxHashMap;
 use super::InnerIds;
 use crate::model::Pid;
 use crate::runtime::RuntimeLock;
+use crate::sys::futex::FutexCall;
 use crate::sys::memory::Remote;
 use crate::sys::proc::{KernelEntry, Task};
 
@@ -53,13 +54,14 @@ impl Locks {
     /// Notes where a thread now waits.
     pub fn note_wait(&mut self, task: Task, remote: Remote, entry: &KernelEntry) -> FutexThreads {
         self.waiters.remove(&task.tid);
-        let mutex = mutex_address(entry);
+        let call = FutexCall::of(entry.call);
+        let mutex = call.and_then(mutex_address);
         self.waiters
             .extend(mutex.map(|address| (task.tid, address)));
         FutexThreads {
             lock: None,
             owner: mutex.and_then(|address| self.owner(task, remote, address)),
-            joined: joined_id(entry).and_then(|inner| self.ids.outer(task, inner)),
+            joined: call.and_then(|call| self.ids.outer(task, joined_id(call, remote)?)),
         }
     }
 
@@ -98,29 +100,26 @@ impl Locks {
     }
 }
 
-fn mutex_address(entry: &KernelEntry) -> Option<u64> {
-    let (libc::SYS_futex, [address, operation, expected, ..]) = entry.call? else {
-        return None;
-    };
-    let is_mutex = match operation as i32 & 0x7f {
-        libc::FUTEX_WAIT | libc::FUTEX_WAIT_BITSET => {
-            let word = expected as u32;
+fn mutex_address(call: FutexCall) -> Option<u64> {
+    let is_mutex = match (call.command(), call.expected) {
+        (libc::FUTEX_WAIT | libc::FUTEX_WAIT_BITSET, word) => {
             word == CONTENDED || word & WAITERS_BIT != 0 && word & OWNER_BITS <= LARGEST_TID
         }
-        libc::FUTEX_LOCK_PI | libc::FUTEX_LOCK_PI2 => true,
+        (libc::FUTEX_LOCK_PI | libc::FUTEX_LOCK_PI2, _) => true,
         _ => false,
     };
-    is_mutex.then_some(address)
+    is_mutex.then_some(call.word)
 }
 
 /// glibc's `pthread_join` waits on the word that the kernel clears at a thread's end. That holds the
-/// thread's id, and is woken as a shared futex. A waiter's stack can still show another use.
-fn joined_id(entry: &KernelEntry) -> Option<Pid> {
-    let (libc::SYS_futex, [_, operation, expected, ..]) = entry.call? else {
-        return None;
-    };
-    let is_shared = operation as i32 & libc::FUTEX_PRIVATE_FLAG == 0;
-    (is_shared && (2..=LARGEST_TID).contains(&(expected as u32))).then_some(expected as Pid)
+/// thread's id, and is woken as a shared futex. In a container any small number is some thread's id,
+/// so the word must also be followed by the thread's list of robust mutexes.
+fn joined_id(call: FutexCall, remote: Remote) -> Option<Pid> {
+    /// From a mutex's place in that list to its word.
+    const ROBUST_FUTEX_OFFSET: i64 = -32;
+    (!call.is_private() && (2..=LARGEST_TID).contains(&call.expected)).then_some(())?;
+    let [_tid, _previous, _list, offset] = remote.words(call.word)?;
+    (offset as i64 == ROBUST_FUTEX_OFFSET).then_some(call.expected as Pid)
 }
 
 /// The owner that a mutex names, given its futex word, the three after it and the one before.
@@ -148,6 +147,17 @@ fn recorded_owner(
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_shared_word_that_holds_a_small_number_is_not_yet_a_thread() {
+        let joined = |words: [i64; 4]| {
+            let call =
+                FutexCall::new([std::hint::black_box(&words).as_ptr() as u64, 0, 7, 0, 0, 0]);
+            joined_id(call, Remote::of(Task::own().tid))
+        };
+        assert_eq!(joined([7, 0, 0, 0]), None);
+        assert_eq!(joined([7, 64, 64, -32]), Some(7));
+    }
 
     #[test]
     fn only_a_mutex_that_records_its_owner_has_one() {

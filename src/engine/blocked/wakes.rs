@@ -13,6 +13,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use crate::model::observation::Woken;
 use crate::model::{Pid, Tick};
 use crate::sys::clock::{self, SECOND};
+use crate::sys::futex::FutexCall;
 use crate::sys::memory::Remote;
 use crate::sys::proc::{KernelEntry, RunCount, Task};
 
@@ -114,9 +115,8 @@ struct History {
     taker: Option<(Pid, Tick)>,
 }
 
-fn word_of(pid: Pid, address: u64, operation: u64) -> Word {
-    let is_private = operation as i32 & libc::FUTEX_PRIVATE_FLAG != 0;
-    (is_private.then_some(pid), address)
+fn word_of(pid: Pid, call: FutexCall) -> Word {
+    (call.is_private().then_some(pid), call.word)
 }
 
 impl Wakes {
@@ -128,14 +128,14 @@ impl Wakes {
     }
 
     /// A guarded thread is entering `futex`.
-    pub fn note_call(&mut self, task: Task, [address, operation, ..]: [u64; 6], tick: Tick) {
+    pub fn note_call(&mut self, task: Task, call: FutexCall, tick: Tick) {
         use libc::*;
         let wakes = matches!(
-            operation as i32 & 0x7f,
+            call.command(),
             FUTEX_WAKE | FUTEX_WAKE_BITSET | FUTEX_WAKE_OP | FUTEX_REQUEUE | FUTEX_CMP_REQUEUE
         );
         if wakes && self.sightings.len() < MOST_WORDS {
-            let word = word_of(task.pid, address, operation);
+            let word = word_of(task.pid, call);
             let first = self.sightings.entry(word).or_insert((task.tid, tick));
             if first.1 != tick {
                 *first = (task.tid, tick);
@@ -153,15 +153,13 @@ impl Wakes {
         (tick, began_after): (Tick, u64),
     ) {
         let wait = blocked.and_then(|(entry, remote)| {
-            let (libc::SYS_futex, [address, operation, expected, timeout, ..]) = entry.call? else {
-                return None;
-            };
+            let call = FutexCall::of(entry.call)?;
             Some(FutexWait {
                 task,
-                word: word_of(task.pid, address, operation),
+                word: word_of(task.pid, call),
                 since: tick,
-                deadline: deadline(operation as i32, timeout, remote, began_after),
-                is_for_lock: expected as u32 == CONTENDED,
+                deadline: deadline(call, remote, began_after),
+                is_for_lock: call.expected == CONTENDED,
                 count,
             })
         });
@@ -345,15 +343,15 @@ fn only_waker(runs: &[&Run]) -> Option<Pid> {
     (only(|_| true).or_else(|| only(|run| run.kind == RunKind::Exit))).filter(|_| are_all_known)
 }
 
-fn deadline(operation: i32, timeout: u64, remote: Remote, began_after: u64) -> u64 {
-    if timeout == 0 {
+fn deadline(call: FutexCall, remote: Remote, began_after: u64) -> u64 {
+    if call.timeout == 0 {
         return u64::MAX;
     }
-    let [seconds, ns] = remote.words(timeout).unwrap_or_default();
+    let [seconds, ns] = remote.words(call.timeout).unwrap_or_default();
     let time = seconds.saturating_mul(SECOND).saturating_add(ns);
-    match (operation & 0x7f, operation & libc::FUTEX_CLOCK_REALTIME) {
+    match (call.command(), call.uses_real_time()) {
         (libc::FUTEX_WAIT, _) => began_after.saturating_add(time),
-        (_, 0) => time,
+        (_, false) => time,
         _ => (time.saturating_add(clock::now())).saturating_sub(clock::unix_now()),
     }
 }
@@ -393,7 +391,9 @@ mod tests {
                     switches: tick.into(),
                 };
                 match action[1] {
-                    b'k' => wakes.note_call(task, [64, PRIVATE | 1, 0, 0, 0, 0], tick),
+                    b'k' => {
+                        wakes.note_call(task, FutexCall::new([64, PRIVATE | 1, 0, 0, 0, 0]), tick)
+                    }
                     b'u' => wakes.note_unseen(task.pid, tick),
                     b'x' => wakes.note_exit(task, tick),
                     _ => wakes.note_look(task, blocked, count, (tick, 1)),

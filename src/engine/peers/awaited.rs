@@ -12,6 +12,7 @@ use crate::model::waits::{Awaited, AwaitedFile, ChildWait, FileId, FileWait, Soc
 use crate::sys::budget::Budget;
 use crate::sys::clock::{self, MILLISECOND};
 use crate::sys::descriptor::{Descriptor, FileKind};
+use crate::sys::futex::FutexCall;
 use crate::sys::memory::Remote;
 use crate::sys::proc::Task;
 use crate::sys::socket::Socket;
@@ -88,7 +89,7 @@ impl Peers {
                 ..Awaited::default()
             },
             ("futex", _) => Awaited {
-                has_other_sources: arguments[1] as i32 & libc::FUTEX_PRIVATE_FLAG == 0,
+                has_other_sources: !FutexCall::new(arguments).is_private(),
                 ..Awaited::default()
             },
             ("nanosleep" | "clock_nanosleep" | "restart_syscall", _) => Awaited::default(),

@@ -1,9 +1,54 @@
-//! Whether a descriptor holds a lock that is in a waiter's way.
+//! Which descriptors hold a lock that is in a waiter's way.
 
 use std::ops::RangeInclusive;
 
+use rustc_hash::FxHashMap;
+
+use super::descriptors::Opening;
+use crate::model::waits::FileId;
+use crate::sys::clock;
 use crate::sys::descriptor::Descriptor;
 use crate::sys::memory::Remote;
+use crate::sys::proc::Task;
+
+/// The locks on each file, and when they were read. All of a file's waiters have it open, so one
+/// reading must serve them all.
+#[derive(Default)]
+pub struct HeldLocks(FxHashMap<FileId, (u64, Vec<(Opening, FileLock)>)>);
+
+impl HeldLocks {
+    /// `/proc/locks` names the process that took a lock, which may be gone. `fdinfo` shows who has it.
+    pub fn read_unless_newer(&mut self, id: FileId, openings: &[Opening], time: u64) {
+        if self.0.get(&id).is_some_and(|(read_at, _)| *read_at >= time) {
+            return;
+        }
+        let (read_at, mut held) = (clock::now(), Vec::new());
+        for &opening in openings {
+            let text = Task::leader(opening.pid).descriptor(opening.fd).info_text();
+            let locks = text.iter().flat_map(|it| it.lines());
+            held.extend(locks.filter_map(|line| Some((opening, FileLock::parse(line)?))));
+        }
+        self.0.insert(id, (read_at, held));
+    }
+
+    pub fn in_the_way(&self, id: FileId, wanted: &FileLock, own: Descriptor) -> Vec<Opening> {
+        let held = self.0.get(&id).into_iter().flat_map(|(_, held)| held);
+        let is_in_the_way = |(opening, lock): &&(Opening, FileLock)| {
+            let is_own_process = opening.pid == own.task.pid;
+            !(is_own_process && opening.fd == own.number)
+                && wanted.conflicts_with(lock, is_own_process)
+        };
+        held.filter(is_in_the_way).map(|it| it.0).collect()
+    }
+
+    pub fn forget(&mut self, id: FileId) {
+        self.0.remove(&id);
+    }
+
+    pub fn clear(&mut self) {
+        self.0.clear();
+    }
+}
 
 /// A lock that is held or asked for.
 #[derive(Clone, Debug, PartialEq)]
@@ -48,13 +93,6 @@ impl FileLock {
         })
     }
 
-    /// `/proc/locks` names the process that took a lock, which may be gone. `fdinfo` shows who has it.
-    pub fn is_blocked_by(&self, descriptor: Descriptor, is_own_process: bool) -> bool {
-        let text = descriptor.info_text().unwrap_or_default();
-        let mut held = text.lines().filter_map(Self::parse);
-        held.any(|held| self.conflicts_with(&held, is_own_process))
-    }
-
     fn conflicts_with(&self, held: &Self, is_own_process: bool) -> bool {
         let may_meet = match (self.family, held.family) {
             (Family::Flock, _) | (_, Family::Flock) => self.family == held.family,
@@ -88,6 +126,21 @@ impl FileLock {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::testing::for_all_damage;
+
+    #[test]
+    fn a_damaged_line_is_a_lock_or_nothing() {
+        let line = b"lock:\t1: OFDLCK ADVISORY  WRITE -1 08:01:1234 18446744073709551615 EOF";
+        let sound = FileLock::parse(str::from_utf8(line).unwrap()).unwrap();
+        for_all_damage(line, |bytes| {
+            if let Some(lock) = FileLock::parse(&String::from_utf8_lossy(bytes)) {
+                assert_eq!(
+                    lock.conflicts_with(&sound, true),
+                    sound.conflicts_with(&lock, true)
+                );
+            }
+        });
+    }
 
     #[test]
     fn only_a_lock_that_is_in_the_way_counts() {

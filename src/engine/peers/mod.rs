@@ -14,7 +14,7 @@ use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
 use self::awaited::Sets;
 use self::descriptors::Descriptors;
-use self::file_locks::FileLock;
+use self::file_locks::{FileLock, HeldLocks};
 use self::sockets::{Connection, Lookup, Sockets};
 use self::users::Users;
 use crate::model::observation::Observation;
@@ -48,6 +48,7 @@ pub struct Peers {
     /// Searches whose answers can change with no descriptor changing, and when each is due again.
     retries: FxHashMap<AwaitedFile, u64>,
     descriptors: Descriptors,
+    held_locks: HeldLocks,
     sockets: Sockets,
     users: Users,
     sets: Sets,
@@ -102,6 +103,7 @@ impl Peers {
             deferred: Vec::new(),
             retries: FxHashMap::default(),
             descriptors: Descriptors::default(),
+            held_locks: HeldLocks::default(),
             sockets: Sockets::default(),
             users: Users::default(),
             sets: Sets::new(budget),
@@ -259,7 +261,8 @@ impl Peers {
     }
 
     fn take_touched(&mut self) {
-        for id in self.descriptors.touched.drain(..) {
+        for id in FxHashSet::from_iter(self.descriptors.touched.drain(..)) {
+            self.held_locks.forget(id);
             self.queue
                 .extend(self.watchers.get(&id).into_iter().flatten());
         }
@@ -354,18 +357,20 @@ impl Peers {
     }
 
     /// Returns each holder's thread that uses the file.
-    fn find_holders(&self, end: &mut OtherEnd) -> Option<Vec<Option<Pid>>> {
+    fn find_holders(&mut self, end: &mut OtherEnd) -> Option<Vec<Option<Pid>>> {
         let search = self.searches.get(&end.file)?;
         let mut holders = IndexMap::<Pid, Option<Pid>>::new();
         let (id, own) = (end.peer.unwrap_or_default(), search.descriptor);
-        for opening in self.descriptors.openings(id) {
-            let is_own_process = opening.pid == own.task.pid;
-            let descriptor = Task::leader(opening.pid).descriptor(opening.fd);
-            let can_end_wait = match (end.file.kind(), &search.lock) {
-                (FileWait::PipeRead, _) => opening.writes,
-                (FileWait::PipeWrite, _) => opening.reads,
-                (_, Some(_)) if is_own_process && opening.fd == own.number => false,
-                (_, Some(lock)) => lock.is_blocked_by(descriptor, is_own_process),
+        let openings = self.descriptors.openings(id);
+        let lockers = search.lock.as_ref().map(|lock| {
+            let time = search.asked_at.max(search.wanted_at);
+            self.held_locks.read_unless_newer(id, openings, time);
+            self.held_locks.in_the_way(id, lock, own)
+        });
+        for opening in lockers.as_deref().unwrap_or(openings) {
+            let can_end_wait = match end.file.kind() {
+                FileWait::PipeRead => opening.writes,
+                FileWait::PipeWrite => opening.reads,
                 _ => true,
             };
             if can_end_wait {
@@ -404,6 +409,7 @@ impl Peers {
         self.queue.retain(|file| self.searches.contains_key(file));
         (self.unfound.files).retain(|file| self.searches.contains_key(file));
         (self.descriptors).sweep(|id| self.watchers.contains_key(id));
+        self.held_locks.clear();
         self.sockets.sweep();
         self.sets.sweep(now);
     }

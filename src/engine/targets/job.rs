@@ -20,6 +20,7 @@ use crate::model::record::{Costs, Disturbance, DisturbanceKind, StackEnd, State}
 use crate::model::{Pid, Tick};
 use crate::runtime::Runtimes;
 use crate::sys::clock;
+use crate::sys::futex::FutexCall;
 use crate::sys::memory::Remote;
 use crate::sys::proc::{Stat, Task};
 
@@ -301,7 +302,8 @@ impl Job {
         match (traits.subject, traits.cut) {
             (Subject::Futex, _) => {
                 let tick = self.schedule.tick_at(clock::now());
-                self.wakes.note_call(task, call.arguments, tick);
+                self.wakes
+                    .note_call(task, FutexCall::new(call.arguments), tick);
             }
             (_, Cut::Splice { from, to, .. }) => {
                 (self.peers).note_use(task, fd(from), None);

@@ -9,8 +9,9 @@ use crate::engine::blocked::{FutexThreads, InnerIds};
 use crate::engine::memory::RuntimeReader;
 use crate::model::Pid;
 use crate::model::observation::{Observation, StackCopy};
-use crate::runtime::{FutexWait, Instance, Loaded, RuntimeLock};
+use crate::runtime::{Instance, Loaded, RuntimeLock};
 use crate::sys::clock::{self, MILLISECOND, SECOND};
+use crate::sys::futex::FutexCall;
 use crate::sys::memory::Remote;
 use crate::sys::proc::Task;
 
@@ -24,7 +25,7 @@ pub struct ProcessRuntime {
     versions: Option<(u64, u64)>,
     threads: FxHashMap<Pid, RuntimeThread>,
     /// The threads that wait for one of the runtime's locks, with their waits and its address.
-    waiters: FxHashMap<Pid, (FutexWait, u64)>,
+    waiters: FxHashMap<Pid, (FutexCall, u64)>,
 }
 
 #[derive(Default)]
@@ -163,15 +164,7 @@ impl Job {
         call: Option<(i64, [u64; 6])>,
     ) -> Option<FutexThreads> {
         self.process(task.pid)?.runtime.waiters.remove(&task.tid);
-        let (libc::SYS_futex, [word, operation, expected, ..]) = call? else {
-            return None;
-        };
-        let (operation, expected) = (operation as i32, expected as u32);
-        let wait = FutexWait {
-            word,
-            operation,
-            expected,
-        };
+        let wait = FutexCall::of(call)?;
         let lock = self.runtime_lock(task, wait)?;
         let waiters = &mut self.process(task.pid)?.runtime.waiters;
         waiters.insert(task.tid, (wait, lock.address));
@@ -183,7 +176,7 @@ impl Job {
     }
 
     /// Its holder goes by the sampler's id for it.
-    fn runtime_lock(&mut self, task: Task, wait: FutexWait) -> Option<RuntimeLock> {
+    fn runtime_lock(&mut self, task: Task, wait: FutexCall) -> Option<RuntimeLock> {
         let it = self.inquire(task)?;
         let lock = it.instance.lock(it.thread.inner, wait, &it.memory)?;
         let holder = lock.holder.and_then(|inner| it.ids.outer(task, inner));

@@ -13,9 +13,10 @@ use crate::model::record::StackEnd;
 use crate::model::runtime::RuntimeStack;
 use crate::runtime::memory::Reader;
 use crate::runtime::segments::Frame;
-use crate::runtime::{FutexWait, Instance, ProcessMemory, RuntimeLock, Standstill};
+use crate::runtime::{Instance, ProcessMemory, RuntimeLock, Standstill};
 use crate::sys::budget::Budget;
 use crate::sys::clock::{self, MILLISECOND};
+use crate::sys::futex::FutexCall;
 
 const VERSIONS: [u32; 4] = [11, 17, 21, 25];
 // A `JavaThreadState`.
@@ -229,7 +230,7 @@ impl Instance for HotSpot {
     fn lock(
         &mut self,
         tid: Pid,
-        wait: FutexWait,
+        wait: FutexCall,
         memory: &dyn ProcessMemory,
     ) -> Option<RuntimeLock> {
         self.with_jvm(memory, |jvm, memory| jvm.lock(memory, tid, wait))

@@ -5,8 +5,9 @@ use super::instance::{BLOCKED, Jvm};
 use super::methods::{class_in_words, class_name};
 use crate::model::Pid;
 use crate::model::record::LockKind;
+use crate::runtime::RuntimeLock;
 use crate::runtime::memory::Reader;
-use crate::runtime::{FutexWait, RuntimeLock};
+use crate::sys::futex::FutexCall;
 
 const PARK_BLOCKER: Field = ("java/lang/Thread", "parkBlocker");
 const JAVA_THREAD: Field = ("java/lang/Thread", "eetop");
@@ -20,7 +21,7 @@ const MOST_MONITORS: usize = 4096;
 const MOST_ON_LOCK_STACK: usize = 16;
 
 impl Jvm {
-    pub fn lock(&mut self, memory: &mut Reader, tid: Pid, wait: FutexWait) -> Option<RuntimeLock> {
+    pub fn lock(&mut self, memory: &mut Reader, tid: Pid, wait: FutexCall) -> Option<RuntimeLock> {
         let thread = self.threads.find(&self.at, memory, tid)?;
         (memory.int(thread, self.at.thread_state)? == BLOCKED).then_some(())?;
         if let Some(monitor) = memory.pointer(thread, self.at.thread_monitor) {
@@ -46,10 +47,10 @@ impl Jvm {
 
     /// From 13 on, stopped threads wait on a word that holds the safepoint's odd number. The one that
     /// asked for a collection waits elsewhere, but is in no native method that could have parked it.
-    fn safepoint(&mut self, memory: &mut Reader, tid: Pid, wait: FutexWait) -> Option<RuntimeLock> {
+    fn safepoint(&mut self, memory: &mut Reader, tid: Pid, wait: FutexCall) -> Option<RuntimeLock> {
         let heap = memory.pointer(self.at.collected_heap, 0)?;
         let is_collecting = memory.byte(heap, self.at.is_collecting)? != 0;
-        let is_at_barrier = wait.operation & 0x7f == libc::FUTEX_WAIT && wait.expected % 2 == 1;
+        let is_at_barrier = wait.command() == libc::FUTEX_WAIT && wait.expected % 2 == 1;
         let kind = match (is_collecting, is_at_barrier) {
             (true, true) => LockKind::Collection,
             (true, false) if self.walks.get(&tid)?.has_called_vm => LockKind::Collection,

@@ -13,9 +13,10 @@ use crate::model::Pid;
 use crate::model::record::{LockKind, StackEnd};
 use crate::model::runtime::{Entry, RuntimeStack};
 use crate::runtime::memory::Reader;
-use crate::runtime::{FutexWait, Instance, ProcessMemory, RuntimeLock, Standstill, pthread};
+use crate::runtime::{Instance, ProcessMemory, RuntimeLock, Standstill, pthread};
 use crate::sys::budget::Budget;
 use crate::sys::clock::MILLISECOND;
+use crate::sys::futex::FutexCall;
 
 /// A thread that has only now begun to run Python code is among so many at the head of the list.
 const NEWEST: usize = 4;
@@ -200,7 +201,7 @@ impl Instance for Python {
     fn lock(
         &mut self,
         _: Pid,
-        FutexWait { word, .. }: FutexWait,
+        FutexCall { word, .. }: FutexCall,
         memory: &dyn ProcessMemory,
     ) -> Option<RuntimeLock> {
         self.with_objects(memory, &[], |known, objects| {

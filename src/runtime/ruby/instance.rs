@@ -14,9 +14,10 @@ use crate::model::Pid;
 use crate::model::record::{LockKind, StackEnd};
 use crate::model::runtime::RuntimeStack;
 use crate::runtime::memory::Reader;
-use crate::runtime::{FutexWait, Instance, ProcessMemory, RuntimeLock, Standstill};
+use crate::runtime::{Instance, ProcessMemory, RuntimeLock, Standstill};
 use crate::sys::budget::Budget;
 use crate::sys::clock::MILLISECOND;
+use crate::sys::futex::FutexCall;
 
 pub struct Ruby {
     offsets: Offsets,
@@ -124,7 +125,7 @@ impl Instance for Ruby {
     fn lock(
         &mut self,
         tid: Pid,
-        wait: FutexWait,
+        wait: FutexCall,
         memory: &dyn ProcessMemory,
     ) -> Option<RuntimeLock> {
         let objects = &mut Objects {

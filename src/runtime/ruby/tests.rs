@@ -12,7 +12,8 @@ use super::{layout, lines};
 use crate::model::Pid;
 use crate::model::record::StackEnd;
 use crate::runtime::image::{Image, Live, is_tested, stack_of};
-use crate::runtime::{FutexWait, Instance, ProcessMemory};
+use crate::runtime::{Instance, ProcessMemory};
+use crate::sys::futex::FutexCall;
 use crate::testing::for_all;
 
 const VERSIONS: [&str; 4] = ["ruby3.1", "ruby3.2", "ruby3.3", "ruby3.4"];
@@ -129,11 +130,7 @@ fn a_damaged_image_gives_bounded_answers() {
             let mut ruby = ruby(&image.facts, damaged);
             for thread in &threads {
                 stack_of(&mut ruby, thread.tid, damaged);
-                let wait = FutexWait {
-                    word: 8,
-                    operation: 0,
-                    expected: 0,
-                };
+                let wait = FutexCall::new([8, 0, 0, 0, 0, 0]);
                 ruby.lock(thread.tid, wait, damaged);
             }
         });

@@ -95,3 +95,21 @@ fn a_few_samples_or_the_vdso_are_not_worth_advice() {
     );
     assert_eq!(advice_on("app", ModuleKind::Elf, "[vdso]", 90), [""; 0]);
 }
+
+#[test]
+fn modules_with_one_remedy_share_a_line() {
+    let mut recording = recording_of("app", ModuleKind::Elf, "/absent/libq.so", 40);
+    let (mut module, mut node) = (recording.modules[1].clone(), recording.nodes[1]);
+    (module.id, module.path, node.module) = (2, "/absent/libr.so".into(), 2);
+    let name = recording.names[&(1, node.address)].clone();
+    recording.names.insert((2, node.address), name);
+    recording.modules.push(module);
+    recording.nodes.push(node);
+    recording.spans[1].node = 2;
+    let lines = crate::symbolize::advice(&recording);
+    assert_eq!(lines.len(), 1);
+    assert!(
+        lines[0].contains("libr.so, 40% of samples in libq.so; install"),
+        "{lines:?}"
+    );
+}
