@@ -112,14 +112,16 @@ impl<S: Sink> Recorder<S> {
         let live = self.processes.get(&pid)?;
         let (process, name, space) = (live.record.id, live.record.name.clone(), live.space.clone());
         for runtime in &space.runtimes {
+            let memory = self.host.memory(tid)?;
+            let mut warn = |reason: &str| {
+                self.journal
+                    .write(Record::Warning(format!("{name} ({pid}) {reason}")));
+            };
             let tasks = runtime
                 .layout
-                .tasks(runtime.bias, self.host.memory(tid)?.as_ref());
-            let warn = |reason| {
-                self.journal
-                    .write(Record::Warning(format!("{name} ({pid}) {reason}")))
-            };
-            for task in tasks.map_err(warn).unwrap_or_default() {
+                .tasks(runtime.bias, memory.as_ref(), &mut warn);
+            drop(memory);
+            for task in tasks {
                 let names = self.runtime_names(runtime, &task.frames);
                 names.iter().for_each(|name| self.journal.name(name));
                 let named = names.iter().map(|it| (it.module, it.address));

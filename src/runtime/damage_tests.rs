@@ -182,7 +182,7 @@ fn damaged_goroutines_give_bounded_answers() {
     );
     let Loaded { layout, bias } = loaded(&live);
     let read = |memory: &dyn ProcessMemory| {
-        let tasks = layout.tasks(bias, memory).unwrap_or_default();
+        let tasks = layout.tasks(bias, memory, &mut |_| ());
         assert!(tasks.iter().all(|it| it.addresses.len() <= MOST_FRAMES));
         Vec::from_iter(
             tasks

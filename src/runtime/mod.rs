@@ -88,9 +88,14 @@ pub trait Layout: Send + Sync {
     fn generates_bare_frames(&self) -> bool {
         false
     }
-    /// For a dump. The process is running. The error says why there are none.
-    fn tasks(&self, _bias: u64, _memory: &dyn ProcessMemory) -> Result<Vec<SuspendedTask>, String> {
-        Ok(Vec::new())
+    /// For a dump. The process is running. `warn` is told why some are missing.
+    fn tasks(
+        &self,
+        _bias: u64,
+        _memory: &dyn ProcessMemory,
+        _warn: &mut dyn FnMut(&str),
+    ) -> Vec<SuspendedTask> {
+        Vec::new()
     }
 }
 

@@ -145,7 +145,11 @@ impl<'a> WaitGraph<'a> {
         }
         (depth < DEEPEST_JUDGEMENT).then_some(())?;
         if let ([file], false) = (&awaited.files[..], awaited.has_other_sources) {
-            return self.holder_link(span, file, moment);
+            // An event loop's own pair of sockets is there for its signal handlers.
+            let own = Peer::Process(self.process_id(span.thread));
+            return self
+                .holder_link(span, file, moment)
+                .filter(|link| link.peer != own);
         }
         let mut links = Vec::new();
         for file in &awaited.files {

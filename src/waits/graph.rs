@@ -166,6 +166,13 @@ impl<'a> WaitGraph<'a> {
         Chain { links, cause }
     }
 
+    /// Whether it waits on a set, with a timeout, and neither for a request nor for a known peer.
+    pub fn polls_for_nobody(&self, span: &Span) -> bool {
+        let polls = |it: &Awaited| it.is_set && it.has_timeout && !self.files.is_serving(it);
+        self.awaited(span).is_some_and(polls)
+            && self.link(span, &mut Moment::at(span.start)).is_none()
+    }
+
     /// For a span with no link: whether it waits to be given work. A sleep or a disk wait is work.
     pub fn is_idle(&self, span: &Span) -> bool {
         let activity = self.recording.activity(span);

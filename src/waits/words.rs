@@ -168,6 +168,12 @@ impl WaitGraph<'_> {
                 };
                 (words, relation(file.kind()))
             }
+            _ if self
+                .awaited(span)
+                .is_some_and(|it| it.children() == ChildWait::AwaitsSignal) =>
+            {
+                ("a signal".to_owned(), "perhaps from")
+            }
             _ => ("a child".to_owned(), "namely"),
         }
     }

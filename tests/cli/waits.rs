@@ -440,3 +440,31 @@ fn each_of_a_thousand_waiters_for_a_file_lock_is_told_its_holder() {
             == 1000
     });
 }
+
+#[test]
+#[ignore = "needs Python"]
+fn an_event_loop_does_not_wait_for_itself_and_its_timeouts_hold_up_a_job() {
+    let lab = Lab::new();
+    lab.write("nap.py", "import asyncio; asyncio.run(asyncio.sleep(2))");
+    lab.record("", "/usr/bin/python3 nap.py");
+    assert_finds(&lab, "sleep", "on epoll_wait");
+    assert_eq!(
+        lab.view("--blame")
+            .count(&["[socket pair served by python3 nap.py]"]),
+        0
+    );
+}
+
+#[test]
+#[ignore = "needs Python"]
+fn a_dump_says_when_it_leaves_tasks_out() {
+    let (lab, crowds) = (Lab::new(), fixture("programs/crowds.py"));
+    let target = lab.start_ready(&[
+        "/usr/bin/python3",
+        crowds.to_str().unwrap(),
+        "tasks",
+        "21000",
+    ]);
+    let done = lab.sampler(&format!("dump -p {}", target.pid())).ok();
+    done.says("more asyncio tasks than the 20000");
+}

@@ -253,13 +253,22 @@ impl<'a> Evidence<'_, 'a> {
                     (_, Some(name)) => format!("the lock {name}"),
                     _ => "a lock".to_owned(),
                 };
-                match is_peers {
-                    true => format!(
-                        "{waits} for {lock}, whose holder {doubt}spends {}{place}",
-                        self.time(spent)
+                let holder = match link.peer {
+                    Peer::Thread(it) => self.graph.span_at(it, &mut Moment::at(ticks.start)),
+                    _ => None,
+                };
+                let rest = match (is_peers, holder) {
+                    (true, _) if is_direct => {
+                        format!(", whose holder {doubt}spends {}{place}", self.time(spent))
+                    }
+                    (true, _) => spends,
+                    (false, Some(holder)) => format!(
+                        ", whose holder {doubt}waits too{}",
+                        in_function(self.function(holder).as_deref())
                     ),
-                    false => format!("{waits} for {lock}, held by {peer}{spends}"),
-                }
+                    (false, None) => format!(", held by {peer}{spends}"),
+                };
+                format!("{waits} for {lock}{rest}")
             }
             (Kind::Peer, Via::File(end)) if peer.is_empty() => format!("{waits} for {}", end.name),
             (Kind::Peer, Via::File(end)) if end.role() == SocketRole::Client => {

@@ -6,7 +6,7 @@ use super::{Evidence, Finding, Kind};
 use crate::model::Tick;
 use crate::model::recording::Span;
 use crate::model::words::counted;
-use crate::waits::Step;
+use crate::waits::{Moment, Step};
 
 impl Evidence<'_, '_> {
     pub(super) fn work(&self) -> Vec<Finding> {
@@ -25,7 +25,7 @@ impl Evidence<'_, '_> {
         let mut path = Vec::from_iter(graph.critical_path().into_iter().map(clipped));
         let idle = path
             .iter()
-            .filter(|step| graph.is_idle(graph.span(step.place)));
+            .filter(|step| self.is_idle(graph.span(step.place)));
         if periods(idle) * 2 > self.elapsed() {
             let mut running = vec![0; graph.recording.threads.len()];
             for span in graph
@@ -46,6 +46,12 @@ impl Evidence<'_, '_> {
         }
         path.retain(|step| !step.ticks.is_empty());
         path
+    }
+
+    /// To a job that came to an end, a `poll` with a timeout and no peer is as good as a sleep.
+    fn is_idle(&self, span: &Span) -> bool {
+        let has_ended = (self.graph.family.lives.get(1)).is_some_and(|it| it.ticks.end < Tick::MAX);
+        self.graph.is_idle(span) && !(has_ended && self.graph.polls_for_nobody(span))
     }
 
     fn is_running(&self, span: &Span) -> bool {
@@ -99,7 +105,7 @@ impl Evidence<'_, '_> {
             .max_by_key(|it| periods(it.1.iter().copied()))?;
         let total = periods(steps.iter().copied());
         self.is_notable(total).then_some(())?;
-        let mut moment = crate::waits::Moment::at(steps[0].ticks.start);
+        let mut moment = Moment::at(steps[0].ticks.start);
         let command = graph.family.label(process, &mut moment);
         let (alone, is_parallel) = self.time_alone(&steps);
         let function = self.dominant_function(&steps);
@@ -186,7 +192,7 @@ impl Evidence<'_, '_> {
         let mut by_function = IndexMap::<_, Vec<&Step>>::new();
         for step in path {
             let span = self.graph.span(step.place);
-            if let Some(function) = self.function(span).filter(|_| !self.graph.is_idle(span)) {
+            if let Some(function) = self.function(span).filter(|_| !self.is_idle(span)) {
                 let key = (function, self.is_running(span));
                 by_function.entry(key).or_default().push(step);
             }

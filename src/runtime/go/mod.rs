@@ -29,11 +29,19 @@ impl Layout for Go {
         None
     }
 
-    fn tasks(&self, bias: u64, memory: &dyn ProcessMemory) -> Result<Vec<SuspendedTask>, String> {
+    fn tasks(
+        &self,
+        bias: u64,
+        memory: &dyn ProcessMemory,
+        warn: &mut dyn FnMut(&str),
+    ) -> Vec<SuspendedTask> {
         let found = GoTable::load(&self.0).zip(discover::scheduler(&self.0, bias, memory));
         let problem = "has goroutines that can't be found, so only its threads are shown; Go 1.19 and later can be read";
-        let (table, scheduler) = found.ok_or(problem)?;
-        Ok(goroutines::grouped(&scheduler, (&table, bias), memory))
+        let Some((table, scheduler)) = found else {
+            warn(problem);
+            return Vec::new();
+        };
+        goroutines::grouped(&scheduler, (&table, bias), memory)
     }
 }
 

@@ -64,12 +64,13 @@ impl Layout for PythonLayout {
         )))
     }
 
-    fn tasks(&self, bias: u64, memory: &dyn ProcessMemory) -> Result<Vec<SuspendedTask>, String> {
-        Ok(tasks::suspended(
-            &self.offsets,
-            self.runtime.wrapping_add(bias),
-            memory,
-        ))
+    fn tasks(
+        &self,
+        bias: u64,
+        memory: &dyn ProcessMemory,
+        warn: &mut dyn FnMut(&str),
+    ) -> Vec<SuspendedTask> {
+        tasks::suspended(&self.offsets, self.runtime.wrapping_add(bias), memory, warn)
     }
 }
 

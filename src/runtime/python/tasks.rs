@@ -19,12 +19,17 @@ const LARGEST_TASK: u64 = 256;
 /// From 3.14 on: from the coroutine, over the name and the context, to the task's place in a list.
 const TO_LIST_NODE: u64 = 24;
 
-pub fn suspended(at: &Offsets, runtime: u64, memory: &dyn ProcessMemory) -> Vec<SuspendedTask> {
+pub fn suspended(
+    at: &Offsets,
+    runtime: u64,
+    memory: &dyn ProcessMemory,
+    warn: &mut dyn FnMut(&str),
+) -> Vec<SuspendedTask> {
     let (memory, codes) = (Reader::new(memory, &[]), &mut CodeCache::default());
     let objects = &mut Objects { at, memory };
     let interpreters = threads::interpreters(objects, runtime).into_iter();
     interpreters
-        .flat_map(|it| in_interpreter(objects, codes, it))
+        .flat_map(|it| in_interpreter(objects, codes, it, warn))
         .collect()
 }
 
@@ -32,11 +37,17 @@ fn in_interpreter(
     objects: &mut Objects,
     codes: &mut CodeCache,
     interpreter: u64,
+    warn: &mut dyn FnMut(&str),
 ) -> Vec<SuspendedTask> {
     let mut slots = match objects.at.minor {
         ..=13 => in_weak_set(objects, interpreter).unwrap_or_default(),
         _ => in_lists(objects, interpreter),
     };
+    if slots.len() >= MOST_TASKS {
+        warn(&format!(
+            "has more asyncio tasks than the {MOST_TASKS} that are shown"
+        ));
+    }
     slots.sort_unstable();
     let names = FxHashMap::from_iter(slots.iter().map(|&slot| (slot, name(objects, slot))));
     let task = |&slot: &u64| {

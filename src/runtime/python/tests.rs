@@ -105,7 +105,9 @@ fn assert_is_read_right(facts: &[u64], truth: &Truth, memory: &dyn ProcessMemory
             "{names:?}"
         );
     }
-    let tasks = tasks::suspended(&offsets(facts, memory), facts[1], memory);
+    let tasks = tasks::suspended(&offsets(facts, memory), facts[1], memory, &mut |it| {
+        panic!("{it}")
+    });
     assert_eq!(tasks.len(), truth.tasks.len(), "3.{minor}: {tasks:?}");
     for expected in &truth.tasks {
         let task = tasks.iter().find(|it| it.name == expected.name).unwrap();
@@ -152,7 +154,7 @@ fn a_damaged_image_gives_bounded_answers() {
         image.for_all_damage(|damaged| {
             let mut python = Python::new(offsets, image.facts[1], 0..0);
             let mut all = Vec::from_iter(
-                tasks::suspended(&offsets, image.facts[1], damaged)
+                tasks::suspended(&offsets, image.facts[1], damaged, &mut |_| ())
                     .into_iter()
                     .map(|it| it.frames),
             );
