@@ -253,7 +253,8 @@ def sleepers() -> None:
     for name, workload in workloads.items():
         truth = printed(*RUN, "--stats", "stats.json", "--", rota, *workload, 20)
         stats = json.loads(Path("stats.json").read_text())
-        folded = run(SAMPLER, "report", "out.sampler", "--mode", "cpu", "-o", "-")
+        # The workers' own count leaves out their exits.
+        folded = run(SAMPLER, "report", "out.sampler", "--mode", "cpu", "--to", 22, "-o", "-")
         lines = [it.rsplit(" ", 1) for it in folded.splitlines() if "worker" in it or "[unwind error" in it]
         total, whole = (sum(int(count) for stack, count in lines if it in stack) for it in ("", "worker"))
         missed = stats["missed_ticks"] / (stats["missed_ticks"] + stats["ticks"])

@@ -164,3 +164,17 @@ fn a_container_whose_clock_is_behind_is_recorded() {
     .ok();
     assert!(lab.stacks("a.folded").count(&["step"]) > 30);
 }
+
+#[test]
+#[ignore = "needs perf_event"]
+fn processes_that_are_shorter_than_a_period_have_stacks_from_all_their_life() {
+    let lab = Lab::new();
+    lab.build("stacks/brief", &[]);
+    lab.write("script", "for run in $(seq 400); do ./brief; done");
+    let (stacks, _) = lab.record("--engine perf", "sh script");
+    let [first, second] = ["first_half", "second_half"].map(|it| stacks.count(&[it]));
+    assert!(
+        first + second > 150 && first < 3 * second && second < 3 * first,
+        "{first}, {second}"
+    );
+}

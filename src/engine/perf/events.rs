@@ -83,6 +83,15 @@ impl Rings {
         });
         events.collect()
     }
+
+    /// The kernel lets a thread trade its events with a child that has inherited them all, so the
+    /// first ones can end with that child, and then take no new period. One that is not inherited
+    /// keeps them where they are.
+    pub fn keep_with(&self, tid: Pid) -> Option<Event> {
+        let mut event = clock_event();
+        event.set_exclude_kernel(1);
+        Event::open(event, tid, u32::MAX).ok()
+    }
 }
 
 fn clock_event() -> perf_event_attr {

@@ -54,7 +54,12 @@ impl Perf {
             .first_period
             .short_ns()
             .filter(|_| job.command == Some(tid));
-        queue.add(sample, changed_ns.unwrap_or(period_ns));
+        let period_ns = changed_ns.unwrap_or(period_ns);
+        if period_ns < self.rings.period_ns {
+            // An older one would shift a short life towards its start.
+            queue.discard();
+        }
+        queue.add(sample, period_ns);
         if let Some(sample) = job.request(tid).and_then(|_| queue.fresh()) {
             self.answer(job, tid, sample);
         }

@@ -163,7 +163,8 @@ impl Backend for Perf {
 
     fn await_exec(&mut self, pid: Pid) -> Result<()> {
         let events = self.rings.follow(pid, true);
-        let events = events.map_err(|errno| events::explain_for(Task::leader(pid), errno))?;
+        let mut events = events.map_err(|errno| events::explain_for(Task::leader(pid), errno))?;
+        events.extend(self.rings.keep_with(pid));
         self.events.insert(pid, events);
         Ok(())
     }

@@ -82,7 +82,7 @@ impl SampleQueue {
         sample.unwrap_or(CpuSample::Missing(StackEnd::NotSampled))
     }
 
-    /// The samples' addresses may now mean other code.
+    /// The samples are out of date, as when their addresses may now mean other code.
     pub fn discard(&mut self) {
         (self.unused, self.last) = Default::default();
     }
