@@ -22,6 +22,9 @@ const BUSY_CALLER: u64 = 150 * MICROSECOND;
 const CALLS_AFTER_BIRTH: u32 = 500;
 /// A new thread's guard is lifted once calls that come one by one have cost it this much.
 const MOST_LOST_AFTER_BIRTH: u64 = 20 * MILLISECOND;
+/// What a thread is taken to have lost whenever a tick finds it in a new sleep: each release can put
+/// it in a CPU's queue. One that mostly sleeps is seldom stopped, so it has little need of a guard.
+const LOST_BY_SLEEP: u64 = 700 * MICROSECOND;
 /// Keeps a storm of short threads from being guarded one and all.
 const BIRTH_FEE: u64 = 20;
 
@@ -154,9 +157,17 @@ impl Guard {
             self.credit -= paid;
             self.debt = (self.debt + extra_calls - paid).min(MOST_DEBT);
         } else if is_alone {
-            self.lost_after_birth_ns += 2 * stop_ns;
-            self.calls_after_birth *= u32::from(self.lost_after_birth_ns < MOST_LOST_AFTER_BIRTH);
+            self.lose_after_birth(2 * stop_ns);
         }
+    }
+
+    pub fn at_sleep(&mut self) {
+        self.lose_after_birth(LOST_BY_SLEEP);
+    }
+
+    fn lose_after_birth(&mut self, lost_ns: u64) {
+        self.lost_after_birth_ns += lost_ns;
+        self.calls_after_birth *= u32::from(self.lost_after_birth_ns < MOST_LOST_AFTER_BIRTH);
     }
 
     fn earn(&mut self, calls: u32) {
@@ -217,6 +228,18 @@ mod tests {
         };
         assert_eq!(lost_ns(CALL_COST / 2), 3000 * CALL_COST);
         assert!(lost_ns(6 * CALL_COST) < 4500 * CALL_COST);
+    }
+
+    #[test]
+    fn a_new_thread_that_keeps_sleeping_is_soon_left_alone() {
+        let (mut guard, mut allowances) = (Guard::default(), Allowances::new(PERIOD));
+        guard.at_birth(&mut allowances, 0);
+        let guarded = (0..1000).take_while(|tick| {
+            guard.at_call(false, &mut allowances, tick * PERIOD);
+            guard.at_sleep();
+            guard.is_on()
+        });
+        assert_eq!(guarded.count(), 29);
     }
 
     #[test]

@@ -288,6 +288,7 @@ impl Backend for Tracer {
         let switches = job.account(tid).map_or(0, |it| it.count().switches);
         if let Some((thread, tracee)) = job.thread(tid).zip(self.tracees.get_mut(&tid)) {
             (tracee.safety).note_asleep(&mut thread.files, entry, state, switches);
+            tracee.note_sleep();
         }
     }
 

@@ -57,6 +57,10 @@ impl Tracee {
         self.has_made_no_call() || self.was_last_sampled && files.status().is_ok_and(has_not_slept)
     }
 
+    pub fn note_sleep(&mut self) {
+        self.guard.at_sleep();
+    }
+
     /// Returns whether it is not guarded yet.
     pub fn watch_calls(&mut self) -> bool {
         self.guard.for_watching();
