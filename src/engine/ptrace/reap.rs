@@ -6,7 +6,7 @@
 //! bare EINTR if the first then takes the signal.
 
 use super::look::{self, QuickLook};
-use super::transfer_evidence::{Evidence, Finding, LOOK_GAP};
+use super::transfer_evidence::{Evidence, Finding, LOOK_GAP, Look};
 use super::transfers::{Risk, Transfer};
 use super::{Tracer, requests, stop};
 use crate::engine::calls::{self, Effect};
@@ -34,6 +34,9 @@ enum Obstacle {
     /// The program that embeds the sampler is the parent, and the status is for it to take.
     OwnChild,
     Doubt,
+    /// The parent is in one of our stops, or has yet to run after one. The kernel would choose
+    /// another thread, and on a busy machine that can last.
+    Stop,
     Transfer {
         has_other_threads: bool,
     },
@@ -57,6 +60,7 @@ impl Tracer {
                 return;
             }
             Some(Obstacle::Doubt) => PATIENCE_IN_DOUBT,
+            Some(Obstacle::Stop) => PATIENCE_WITH_THREADS,
             Some(Obstacle::Transfer { has_other_threads }) if has_other_threads => {
                 PATIENCE_WITH_THREADS
             }
@@ -78,18 +82,23 @@ impl Tracer {
         }
         self.poll(job, tid);
         let has_other_threads = job.process_of(tid)?.threads.len() > 1;
+        let in_stop = if has_other_threads {
+            Obstacle::Stop
+        } else {
+            Obstacle::Doubt
+        };
         let files = &mut job.thread(tid)?.files;
         let task = files.task;
         let parent = (self.tracees.get_mut(&tid)).filter(|it| !it.state.is_parked)?;
         if parent.state.is_interrupted {
-            return Some(Obstacle::Doubt);
+            return Some(in_stop);
         }
         let entry = files.entry().ok().flatten();
         let effect = (entry.and_then(|entry| entry.call)).map(|call| calls::traits(call.0).effect);
         let risk = entry.map(|entry| look::risk_at(task, &entry, true));
         if (effect, risk) == (Some(Effect::Resumes), Some(Risk::None)) {
             // Unless what looks like a sleep is a stop that has come since.
-            return wait::peek(tid).map(|_| Obstacle::Doubt);
+            return wait::peek(tid).map(|_| in_stop);
         }
         let quick = QuickLook::take(files, parent.safety.sp)?;
         let status = &quick.status;
@@ -110,8 +119,16 @@ impl Tracer {
         if entry.is_none() {
             let is_known = parent.state.guards && !has_other_threads;
             let has_socket = self.blocking_sockets.has_any(task);
-            let finding = (zombie.evidence).add(quick.complete(files), has_socket);
-            return (!is_known && finding != Finding::IsOutside).then_some(Obstacle::Doubt);
+            let look = quick.complete(files);
+            let has_run_on = |last: Look| look.sleeps == last.sleeps && look.run_ns > last.run_ns;
+            let is_past_stops = look.is_on_cpu || zombie.evidence.last().is_some_and(has_run_on);
+            let finding = zombie.evidence.add(look, has_socket);
+            let obstacle = if is_past_stops {
+                Obstacle::Doubt
+            } else {
+                in_stop
+            };
+            return (!is_known && finding != Finding::IsOutside).then_some(obstacle);
         }
         // Any thread may take the signal. Only a call that is followed stops all the same.
         let is_exposed = has_other_threads && !parent.state.is_inside_call();
@@ -122,9 +139,9 @@ impl Tracer {
         {
             zombie.has_interrupted_parent = true;
             self.interrupt(tid);
-            return Some(Obstacle::Doubt);
+            return Some(in_stop);
         }
-        wait::peek(tid).map(|_| Obstacle::Doubt)
+        wait::peek(tid).map(|_| in_stop)
     }
 
     fn forking_thread(&mut self, job: &mut Job, child: Pid) -> Option<Pid> {
