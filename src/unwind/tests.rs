@@ -9,6 +9,7 @@ use std::sync::Arc;
 use framehop::x86_64::{CacheX86_64, UnwindRegsX86_64, UnwinderX86_64};
 use framehop::{ExplicitModuleSectionInfo, Module, Unwinder};
 use iced_x86::{Decoder, FlowControl};
+use nix::sched::{CpuSet, sched_getcpu, sched_setaffinity};
 use nix::sys::wait::{WaitStatus, waitpid};
 
 use super::{AddressSpace, CodeRange, Image, Method, Walker};
@@ -49,6 +50,10 @@ fn step_through(flags: &[&str], mut check: impl FnMut(&AddressSpace, &Registers,
             .unwrap()
             .success()
     );
+    // Where the two are on different CPUs and those are busy, each step can take milliseconds.
+    let mut one_cpu = CpuSet::new();
+    one_cpu.set(sched_getcpu().unwrap()).unwrap();
+    sched_setaffinity(nix::unistd::Pid::from_raw(0), &one_cpu).unwrap();
     // The loader's search through this path would be most of the steps.
     let (child, gate) = spawn::spawn(&["env".into(), "-i".into(), program.into()]).unwrap();
     let (pid, remote) = (nix::unistd::Pid::from_raw(child.pid), Remote::of(child.pid));
