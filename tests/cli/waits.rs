@@ -427,16 +427,16 @@ fn the_readmes_first_command_follows_a_wait_to_its_cause() {
     );
 }
 
+fn start_crowd(lab: &Lab, kind: &str, count: &str) -> Running {
+    let crowds = fixture("programs/crowds.py");
+    lab.start_ready(&["/usr/bin/python3", crowds.to_str().unwrap(), kind, count])
+}
+
 #[test]
 #[ignore = "needs Python"]
 fn each_of_a_thousand_waiters_for_a_file_lock_is_told_its_holder() {
-    let (lab, crowds) = (Lab::new(), fixture("programs/crowds.py"));
-    let target = lab.start_ready(&[
-        "/usr/bin/python3",
-        crowds.to_str().unwrap(),
-        "file_lock",
-        "1000",
-    ]);
+    let lab = Lab::new();
+    let target = start_crowd(&lab, "file_lock", "1000");
     wait_until("all have found the holder", || {
         let done = lab.sampler(&format!("dump -p {} --json", target.pid()));
         let json: Value = serde_json::from_str(&done.ok().stdout).unwrap();
@@ -465,13 +465,8 @@ fn an_event_loop_does_not_wait_for_itself_and_its_timeouts_hold_up_a_job() {
 #[test]
 #[ignore = "needs Python"]
 fn a_dump_says_when_it_leaves_tasks_out() {
-    let (lab, crowds) = (Lab::new(), fixture("programs/crowds.py"));
-    let target = lab.start_ready(&[
-        "/usr/bin/python3",
-        crowds.to_str().unwrap(),
-        "tasks",
-        "21000",
-    ]);
+    let lab = Lab::new();
+    let target = start_crowd(&lab, "tasks", "21000");
     let done = lab.sampler(&format!("dump -p {}", target.pid())).ok();
     done.says("more asyncio tasks than the 20000");
 }

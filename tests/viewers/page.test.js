@@ -5,6 +5,7 @@ const { after, before, test } = require('node:test');
 const { HOSTILE_FUNCTION, HOSTILE_THREAD, launch, run, truth } = require('./common');
 
 const WAITS = `${process.env.FIXTURES}/captures/v1-waits.sampler`;
+const THREADS = `${process.env.FIXTURES}/captures/v1-x86_64.sampler`;
 const PYTHON = `${process.env.FIXTURES}/captures/v1-python.sampler`;
 const sampler = (...words) => run(process.env.SAMPLER, [...words, '-q']);
 
@@ -138,11 +139,12 @@ test('dragging narrows the rest, Back undoes it, and the address can be sent', a
 });
 
 test('picking a thread, a process or a wait narrows the rest', async (t) => {
-  const it = await open(t, ['report', 'p.sampler']);
+  // Not a fresh recording: there a tick can fall before a thread has the name that --thread asks for.
+  const it = await open(t, ['report', THREADS]);
   const whole = await it.text('#total');
-  await it.pointAt('lanes', 0.1, /^<b>/);
+  await it.pointAt('lanes', 0.5, /^guard/);
   await it.press();
-  await assertAgrees(it, ['p.sampler'], ['--thread', '<b>']);
+  await assertAgrees(it, [THREADS], ['--thread', 'guard']);
   await it.page.locator('.chip').click().then(it.settle);
   assert.equal(await it.text('#total'), whole);
 
@@ -160,6 +162,7 @@ test('picking a thread, a process or a wait narrows the rest', async (t) => {
 test('the timeline shows command lines, states, marks and memory', async (t) => {
   const it = await open(t, ['report', 'p.sampler']);
   await it.pointAt('lanes', 0.7, /workload marks[^]*Waiting: poll[^]*await_input/);
+  await it.pointAt('lanes', 0.1, /^<b>/);
   await it.pointAt('overview', 0.7, /on a CPU[^]*\d\d MB resident/);
   await it.pointAt('lanes', 0.25, /^warm-up/);
   await it.press();

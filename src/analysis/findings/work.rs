@@ -94,7 +94,7 @@ impl Evidence<'_, '_> {
         let mut by_process = IndexMap::<u32, Vec<&Step>>::new();
         for step in path
             .iter()
-            .filter(|step| !graph.is_idle(graph.span(step.place)))
+            .filter(|step| !self.is_idle(graph.span(step.place)))
         {
             let process = graph.process_id(graph.span(step.place).thread);
             by_process.entry(process).or_default().push(step);
@@ -153,6 +153,7 @@ impl Evidence<'_, '_> {
     /// For how much of these steps no other thread is at work, and whether the job is parallel at
     /// other times.
     fn time_alone(&self, steps: &[&Step]) -> (u64, bool) {
+        // Off the path, a `poll` with a timeout is idle: any runtime has such threads.
         let working = self.graph.recording.spans.iter().filter(|span| {
             let state = self.graph.recording.activity(span).state();
             state.is_running()

@@ -28,10 +28,8 @@ pub struct Rings {
 
 impl Rings {
     pub fn open(period_ns: u64, pages: Option<usize>, with_children: bool) -> Result<Self> {
-        let mut probe = clock_event();
-        let sees_kernel = Event::open(probe, 0, u32::MAX).is_ok();
-        probe.set_exclude_kernel(1);
-        Event::open(probe, 0, u32::MAX).map_err(explain)?;
+        let sees_kernel = Event::open(clock_event(), 0, u32::MAX).is_ok();
+        Event::open(idle_event(), 0, u32::MAX).map_err(explain)?;
         let mut by_cpu = Err(anyhow!("no ring size to try"));
         let defaults = DEFAULT_BYTES.map(|bytes| (bytes / procfs::page_size() as usize).max(1));
         for &pages in pages.as_ref().map_or(&defaults[..], std::slice::from_ref) {
@@ -88,9 +86,7 @@ impl Rings {
     /// first ones can end with that child, and then take no new period. One that is not inherited
     /// keeps them where they are.
     pub fn keep_with(&self, tid: Pid) -> Option<Event> {
-        let mut event = clock_event();
-        event.set_exclude_kernel(1);
-        Event::open(event, tid, u32::MAX).ok()
+        Event::open(idle_event(), tid, u32::MAX).ok()
     }
 }
 
@@ -107,14 +103,19 @@ fn clock_event() -> perf_event_attr {
     event
 }
 
+/// One that takes no samples, and that anyone may open who may use perf at all.
+fn idle_event() -> perf_event_attr {
+    let mut event = clock_event();
+    event.set_exclude_kernel(1);
+    event
+}
+
 /// The rings belong to idle events on our own thread, so they outlast any target.
 fn map_rings(pages: usize) -> Result<Vec<(u32, Ring)>> {
-    let mut owner = clock_event();
-    owner.set_exclude_kernel(1);
     let cpus = nix::unistd::sysconf(nix::unistd::SysconfVar::_NPROCESSORS_CONF);
     let mut rings = Vec::new();
     for cpu in 0..cpus.ok().flatten().unwrap_or(1) as u32 {
-        let event = match Event::open(owner, 0, cpu) {
+        let event = match Event::open(idle_event(), 0, cpu) {
             Err(Errno::ENODEV | Errno::EINVAL) => continue,
             event => event.map_err(explain)?,
         };

@@ -37,9 +37,7 @@ enum Obstacle {
     /// The parent is in one of our stops, or has yet to run after one. The kernel would choose
     /// another thread, and on a busy machine that can last.
     Stop,
-    Transfer {
-        has_other_threads: bool,
-    },
+    Transfer,
 }
 
 impl Tracer {
@@ -52,19 +50,22 @@ impl Tracer {
             evidence: Evidence::default(),
             has_interrupted_parent: false,
         });
-        let patience = match self.obstacle(job, pid, &mut zombie) {
+        let parent = self.forking_thread(job, pid);
+        let obstacle = parent.and_then(|tid| self.obstacle(job, tid, &mut zombie));
+        let patience = match obstacle {
             None => 0,
             Some(Obstacle::OwnChild) => {
                 zombie.retry_at = u64::MAX;
                 self.zombies.insert(pid, zombie);
                 return;
             }
-            Some(Obstacle::Doubt) => PATIENCE_IN_DOUBT,
-            Some(Obstacle::Stop) => PATIENCE_WITH_THREADS,
-            Some(Obstacle::Transfer { has_other_threads }) if has_other_threads => {
+            Some(Obstacle::Stop | Obstacle::Transfer)
+                if parent.is_some_and(|tid| has_other_threads(job, tid)) =>
+            {
                 PATIENCE_WITH_THREADS
             }
-            Some(Obstacle::Transfer { .. }) => u64::MAX,
+            Some(Obstacle::Doubt | Obstacle::Stop) => PATIENCE_IN_DOUBT,
+            Some(Obstacle::Transfer) => u64::MAX,
         };
         let waited = now - zombie.since;
         if waited >= patience {
@@ -75,30 +76,25 @@ impl Tracer {
         self.zombies.insert(pid, zombie);
     }
 
-    fn obstacle(&mut self, job: &mut Job, pid: Pid, zombie: &mut Zombie) -> Option<Obstacle> {
-        let tid = self.forking_thread(job, pid)?;
+    /// What speaks against a SIGCHLD for this thread now.
+    fn obstacle(&mut self, job: &mut Job, tid: Pid, zombie: &mut Zombie) -> Option<Obstacle> {
         if tid == Task::own().pid {
             return Some(Obstacle::OwnChild);
         }
         self.poll(job, tid);
-        let has_other_threads = job.process_of(tid)?.threads.len() > 1;
-        let in_stop = if has_other_threads {
-            Obstacle::Stop
-        } else {
-            Obstacle::Doubt
-        };
+        let has_other_threads = has_other_threads(job, tid);
         let files = &mut job.thread(tid)?.files;
         let task = files.task;
         let parent = (self.tracees.get_mut(&tid)).filter(|it| !it.state.is_parked)?;
         if parent.state.is_interrupted {
-            return Some(in_stop);
+            return Some(Obstacle::Stop);
         }
         let entry = files.entry().ok().flatten();
         let effect = (entry.and_then(|entry| entry.call)).map(|call| calls::traits(call.0).effect);
         let risk = entry.map(|entry| look::risk_at(task, &entry, true));
         if (effect, risk) == (Some(Effect::Resumes), Some(Risk::None)) {
             // Unless what looks like a sleep is a stop that has come since.
-            return wait::peek(tid).map(|_| in_stop);
+            return wait::peek(tid).map(|_| Obstacle::Stop);
         }
         let quick = QuickLook::take(files, parent.safety.sp)?;
         let status = &quick.status;
@@ -114,7 +110,7 @@ impl Tracer {
             None => parent.safety.is_in_same_write(files),
         };
         if is_in_transfer {
-            return Some(Obstacle::Transfer { has_other_threads });
+            return Some(Obstacle::Transfer);
         }
         if entry.is_none() {
             let is_known = parent.state.guards && !has_other_threads;
@@ -126,7 +122,7 @@ impl Tracer {
             let obstacle = if is_past_stops {
                 Obstacle::Doubt
             } else {
-                in_stop
+                Obstacle::Stop
             };
             return (!is_known && finding != Finding::IsOutside).then_some(obstacle);
         }
@@ -139,9 +135,9 @@ impl Tracer {
         {
             zombie.has_interrupted_parent = true;
             self.interrupt(tid);
-            return Some(in_stop);
+            return Some(Obstacle::Stop);
         }
-        wait::peek(tid).map(|_| in_stop)
+        wait::peek(tid).map(|_| Obstacle::Stop)
     }
 
     fn forking_thread(&mut self, job: &mut Job, child: Pid) -> Option<Pid> {
@@ -162,4 +158,8 @@ impl Tracer {
             Some(known(self).unwrap_or(parent))
         })
     }
+}
+
+fn has_other_threads(job: &mut Job, tid: Pid) -> bool {
+    job.process_of(tid).is_some_and(|it| it.threads.len() > 1)
 }

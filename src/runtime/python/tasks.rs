@@ -43,7 +43,8 @@ fn in_interpreter(
         ..=13 => in_weak_set(objects, interpreter).unwrap_or_default(),
         _ => in_lists(objects, interpreter),
     };
-    if slots.len() >= MOST_TASKS {
+    if slots.len() > MOST_TASKS {
+        slots.truncate(MOST_TASKS);
         warn(&format!(
             "has more asyncio tasks than the {MOST_TASKS} that are shown"
         ));
@@ -96,7 +97,7 @@ fn in_weak_set(objects: &mut Objects, interpreter: u64) -> Option<Vec<u64>> {
     Some(
         references
             .iter()
-            .take(MOST_TASKS)
+            .take(MOST_TASKS + 1)
             .filter_map(slot)
             .collect(),
     )
@@ -109,7 +110,7 @@ fn in_lists(objects: &mut Objects, interpreter: u64) -> Vec<u64> {
         let head = state.address.wrapping_add(objects.at.thread_tasks);
         let mut node = head;
         while let Some(next) = objects.memory.pointer(node, 0).filter(|&next| next != head)
-            && slots.len() < MOST_TASKS
+            && slots.len() <= MOST_TASKS
             && slots.insert(next.wrapping_sub(TO_LIST_NODE))
         {
             node = next;
