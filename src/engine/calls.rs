@@ -9,6 +9,8 @@ use Subject::*;
 use Timeout::*;
 use libc::{EAGAIN, EINTR};
 
+use rustc_hash::FxHashMap;
+
 use crate::arch;
 
 /// The facts about one call. Numbers in them are positions among its arguments.
@@ -181,20 +183,24 @@ const UNLISTED: Traits = Traits {
 };
 
 pub fn traits(number: i64) -> Traits {
-    static BY_NUMBER: LazyLock<Vec<Traits>> = LazyLock::new(|| (0..512).map(look_up).collect());
+    static BY_NUMBER: LazyLock<Vec<Traits>> = LazyLock::new(by_number);
     let listed = usize::try_from(number).ok().and_then(|n| BY_NUMBER.get(n));
     listed.copied().unwrap_or(UNLISTED)
 }
 
-fn look_up(number: i64) -> Traits {
-    let name = arch::call_name(number);
-    let mut rows = TABLE.iter();
-    let row = rows.find(|row| row.0.split(' ').any(|listed| Some(listed) == name));
-    row.map_or(UNLISTED, |&(_, effect, cut, subject)| Traits {
-        effect,
-        cut,
-        subject,
-    })
+/// Quick, since a thread may be in its first stop meanwhile.
+fn by_number() -> Vec<Traits> {
+    let mut by_name = FxHashMap::default();
+    for &(names, effect, cut, subject) in TABLE.iter().rev() {
+        let traits = Traits {
+            effect,
+            cut,
+            subject,
+        };
+        by_name.extend(names.split(' ').map(|name| (name, traits)));
+    }
+    let listed = |number| by_name.get(arch::call_name(number)?).copied();
+    Vec::from_iter((0..512).map(|number| listed(number).unwrap_or(UNLISTED)))
 }
 
 impl Effect {

@@ -36,13 +36,16 @@ pub struct Remote<'a> {
 
 /// Memory that can be read, for what is to be tested without a process.
 pub trait ReadMemory: Copy {
-    /// Up to `length` bytes.
-    fn bytes(self, address: u64, length: usize) -> Vec<u8>;
+    /// Up to `length` bytes, in `buffer` if that has room.
+    fn bytes_in(self, buffer: Vec<u8>, address: u64, length: usize) -> Vec<u8>;
 }
 
 impl ReadMemory for Remote<'_> {
-    fn bytes(self, address: u64, length: usize) -> Vec<u8> {
-        Remote::bytes(self, address, length)
+    fn bytes_in(self, mut buffer: Vec<u8>, address: u64, length: usize) -> Vec<u8> {
+        buffer.resize(length, 0);
+        let read = self.read(address, &mut buffer);
+        buffer.truncate(read);
+        buffer
     }
 }
 
@@ -109,10 +112,7 @@ impl Remote<'_> {
 
     /// Up to `length` bytes.
     pub fn bytes(self, address: u64, length: usize) -> Vec<u8> {
-        let mut bytes = vec![0; length];
-        let read = self.read(address, &mut bytes);
-        bytes.truncate(read);
-        bytes
+        self.bytes_in(vec![0; length], address, length)
     }
 
     /// Exactly `N` words.

@@ -168,7 +168,7 @@ impl RunDetector {
         clocks: &mut impl RunClocks,
         polling: &mut Polling,
     ) -> Changes {
-        let (mut due, mut passed) = (Vec::new(), Vec::new());
+        let (mut due, mut passed) = (Vec::new(), Vec::with_capacity(self.hot.len()));
         self.hot.retain(|&tid| {
             self.threads.get_mut(&tid).is_some_and(|thread| {
                 thread.is_hot = thread.stays_hot(now);

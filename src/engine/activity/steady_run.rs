@@ -20,6 +20,11 @@ impl SteadyRun {
         (self.faults, self.cpu, self.until) = (stat.faults, stat.cpu, until);
     }
 
+    /// Has the next tick look at it.
+    pub fn end(&mut self) {
+        self.until = 0;
+    }
+
     /// The CPU that it was last seen on, if that look will do for a thread that has made no call.
     pub fn cpu(&self, now: u64) -> Option<usize> {
         (now < self.until).then_some(self.cpu)

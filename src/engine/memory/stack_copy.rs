@@ -30,6 +30,9 @@ pub struct StackHints {
     known: Vec<KnownRegisters>,
     /// Its page faults and the size of its address space.
     footprint: (u64, u64),
+    /// For the next copy, which is likely to be about as long as the last.
+    buffer: Vec<u8>,
+    last_length: usize,
 }
 
 /// The registers that a stop gave at one place where a thread blocks. They serve again as long as
@@ -67,6 +70,12 @@ impl StackHints {
         self.top = Some(sp.saturating_add(ROOT_FRAME));
     }
 
+    /// Called before a stop, so that no heap has to grow during it.
+    pub fn prepare_buffer(&mut self) {
+        // Zeros would not touch the pages.
+        self.buffer.resize(self.last_length, 1);
+    }
+
     /// Whether the thread may have loaded code since it was last asked, which leaves traces here.
     pub fn may_have_mapped(&mut self, stat: &Stat, has_run: bool) -> bool {
         let footprint = (stat.faults, stat.virtual_size);
@@ -96,7 +105,8 @@ impl<M: ReadMemory> StackReader<'_, M> {
 
     /// Also says how far the copy can be unwound, if that can be told yet.
     pub fn copy(&mut self, at: Registers) -> (StackCopy, Option<Prewalk>) {
-        self.walk(at, self.first_pages(&at))
+        let pages = self.first_pages(&at);
+        self.walk(at, pages)
     }
 
     /// Copies with the registers of an earlier stop at this place, if they still fit.
@@ -128,12 +138,13 @@ impl<M: ReadMemory> StackReader<'_, M> {
     }
 
     /// The whole stack, if that is known to be small.
-    fn first_pages(&self, at: &Registers) -> Pages<M> {
-        let (memory, pieces) = (self.memory, Vec::new());
-        let (mut pages, start) = (
-            Pages { memory, pieces },
-            at.get(SP).unwrap_or(0).saturating_sub(RED_ZONE),
-        );
+    fn first_pages(&mut self, at: &Registers) -> Pages<M> {
+        let mut pages = Pages {
+            memory: self.memory,
+            buffer: std::mem::take(&mut self.hints.buffer),
+            pieces: Vec::with_capacity(1),
+        };
+        let start = at.get(SP).unwrap_or(0).saturating_sub(RED_ZONE);
         let most = if self.runtime.is_some() {
             LARGEST_RUNTIME_COPY
         } else {
@@ -141,6 +152,7 @@ impl<M: ReadMemory> StackReader<'_, M> {
         };
         let length = self.hints.top.and_then(|top| top.checked_sub(start));
         if let Some(length) = length.filter(|it| (1..=most).contains(it)) {
+            self.hints.last_length = length as usize;
             pages.read(start, length as usize);
         }
         pages
@@ -193,16 +205,22 @@ impl<M: ReadMemory> StackReader<'_, M> {
 /// Reads a stack piece by piece, as a walk touches it.
 struct Pages<M> {
     memory: M,
+    /// For the first piece.
+    buffer: Vec<u8>,
     pieces: Vec<(u64, Vec<u8>)>,
 }
 
 impl<M: ReadMemory> Pages<M> {
     fn read(&mut self, start: u64, length: usize) {
-        let mut piece = (start, self.memory.bytes(start, length));
+        let buffer = std::mem::take(&mut self.buffer);
+        let mut piece = (start, self.memory.bytes_in(buffer, start, length));
         // The red zone may reach into a page that isn't there.
         let skipped = start.wrapping_neg() % 4096;
         if piece.1.is_empty() && skipped != 0 && (0..=RED_ZONE).contains(&skipped) {
-            piece = (start + skipped, self.memory.bytes(start + skipped, length));
+            piece = (
+                start + skipped,
+                self.memory.bytes_in(piece.1, start + skipped, length),
+            );
         }
         if !piece.1.is_empty() {
             self.pieces.push(piece);
@@ -228,6 +246,6 @@ impl<M: ReadMemory> Memory for Pages<M> {
     }
 
     fn code(&mut self, address: u64, length: usize) -> Vec<u8> {
-        self.memory.bytes(address, length)
+        self.memory.bytes_in(Vec::new(), address, length)
     }
 }

@@ -18,7 +18,7 @@ const KB: u64 = 1024;
 struct Zeros;
 
 impl ReadMemory for Zeros {
-    fn bytes(self, address: u64, length: usize) -> Vec<u8> {
+    fn bytes_in(self, _: Vec<u8>, address: u64, length: usize) -> Vec<u8> {
         let left = (2 * STACK).saturating_sub(address) as usize;
         vec![0; if address < STACK { 0 } else { length.min(left) }]
     }

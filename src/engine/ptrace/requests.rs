@@ -36,7 +36,9 @@ pub struct Taken {
 
 impl Tracer {
     pub(super) fn ask(&mut self, job: &mut Job, tid: Pid, request: SampleRequest) -> Option<()> {
-        job.thread(tid)?.snapshots.request = Some(request);
+        let thread = job.thread(tid)?;
+        thread.snapshots.request = Some(request);
+        thread.stack.prepare_buffer();
         if self.poll(job, tid) {
             return Some(());
         }
@@ -146,7 +148,15 @@ impl Tracer {
     fn interrupt_for_sample(&mut self, job: &mut Job, tid: Pid, is_prompt: bool) {
         self.interrupt(tid);
         let until = clock::now() + SPIN;
-        while is_prompt && !self.poll(job, tid) && clock::now() < until {}
+        while is_prompt && !self.poll(job, tid) {
+            if clock::now() >= until {
+                // It may have moved to this CPU.
+                return job
+                    .thread(tid)
+                    .into_iter()
+                    .for_each(|it| it.steady_run.end());
+            }
+        }
     }
 }
 
