@@ -5,7 +5,7 @@ use std::io::{self, Write};
 
 use serde::{Serialize, Serializer};
 
-use super::findings::{Finding, findings};
+use super::findings::{self, Finding, findings};
 use crate::model::MOST_DEPTH;
 use crate::model::record::{Engine, StackEnd, State};
 use crate::model::recording::Recording;
@@ -114,6 +114,7 @@ impl Summary {
         // Only the first few are printed, and what was lost matters more than what has no name.
         self.warn_of_losses();
         self.warn_of_stacks();
+        self.warnings.extend(findings::advice(profile));
         self.warnings.append(&mut advice);
         let idle = percent(self.idle_samples, self.samples);
         if idle > DOMINANT_PERCENT && self.idle_samples < self.samples {

@@ -177,6 +177,17 @@ impl<'a> WaitGraph<'a> {
         })
     }
 
+    /// Of a server's event loop: the connections that it has made to processes that are not targets.
+    pub fn outside_backends(&self, span: &Span) -> Vec<&'a OtherEnd> {
+        let awaited = self
+            .awaited(span)
+            .filter(|it| it.is_set && self.files.is_serving(it));
+        let files = awaited.into_iter().flat_map(|it| &it.files);
+        let ends = files.filter_map(|it| self.files.other_end(it, &mut Moment::at(span.start)));
+        let is_outside = |end: &OtherEnd| end.holders.iter().all(|it| it.process == 0);
+        Vec::from_iter(ends.filter(|end| end.role() == SocketRole::Client && is_outside(end)))
+    }
+
     /// For one member of a set: whether its peer is at work, and may be so for the waiter.
     fn may_owe_answer(&self, waiter: &Span, link: Link, moment: &mut Moment, depth: u32) -> bool {
         let (Via::File(end), Peer::Thread(peer)) = (link.via, link.peer) else {

@@ -470,3 +470,19 @@ fn a_dump_says_when_it_leaves_tasks_out() {
     let done = lab.sampler(&format!("dump -p {}", target.pid())).ok();
     done.says("more asyncio tasks than the 20000");
 }
+
+#[test]
+#[ignore = "needs Python"]
+fn a_server_that_may_wait_for_a_backend_says_how_to_find_out() {
+    let (lab, gateway) = (Lab::new(), fixture("programs/gateway.py"));
+    let target = lab.start_ready(&["/usr/bin/python3", gateway.to_str().unwrap()]);
+    let advice = "either for requests or for 127.0.0.1:";
+    let alone = format!("attach -p {} -d 2 --no-children", target.pid());
+    let done = lab.sampler(&alone).ok().says(advice);
+    done.says(&format!("`sampler attach --pid {},", target.pid()));
+    let done = lab
+        .sampler(&format!("attach -p {} -d 2", target.pid()))
+        .ok()
+        .says("answer_slowly");
+    assert!(!done.stderr.contains(advice), "{}", done.stderr);
+}

@@ -1,5 +1,6 @@
 //! At most three sentences that say where the time went, and why. docs/findings.md has the rules.
 
+mod backends;
 mod event_loop;
 mod hangs;
 mod peers;
@@ -65,12 +66,7 @@ struct Evidence<'g, 'a> {
 pub fn findings(profile: &Profile) -> Vec<Finding> {
     let mut all = Vec::new();
     for graph in &profile.graphs {
-        let window = profile.view.window(graph.recording);
-        let evidence = Evidence {
-            graph,
-            window: window.start..window.end.min(graph.recording.ticks),
-            functions: RefCell::default(),
-        };
+        let evidence = Evidence::new(profile, graph);
         // Without waits, only what is hot can be told.
         if graph.recording.is_imported {
             all.extend(
@@ -102,6 +98,12 @@ pub fn findings(profile: &Profile) -> Vec<Finding> {
     kept
 }
 
+/// What the findings can't tell without more targets.
+pub fn advice(profile: &Profile) -> Vec<String> {
+    let graphs = profile.graphs.iter();
+    Vec::from_iter(graphs.filter_map(|graph| Evidence::new(profile, graph).unseen_backends()))
+}
+
 /// The ticks that are in any of the ranges.
 pub fn covered(mut ranges: Vec<Range<Tick>>) -> u64 {
     ranges.sort_unstable_by_key(|range| range.start);
@@ -113,7 +115,16 @@ pub fn covered(mut ranges: Vec<Range<Tick>>) -> u64 {
     count
 }
 
-impl Evidence<'_, '_> {
+impl<'g, 'a> Evidence<'g, 'a> {
+    fn new(profile: &Profile, graph: &'g WaitGraph<'a>) -> Self {
+        let window = profile.view.window(graph.recording);
+        Self {
+            graph,
+            window: window.start..window.end.min(graph.recording.ticks),
+            functions: RefCell::default(),
+        }
+    }
+
     fn elapsed(&self) -> u64 {
         self.window.len() as u64
     }
