@@ -6,11 +6,11 @@ use std::io::{self, Write};
 use serde::{Serialize, Serializer};
 
 use super::findings::{self, Finding, findings};
-use crate::model::MOST_DEPTH;
 use crate::model::record::{Engine, StackEnd, State};
 use crate::model::recording::Recording;
 use crate::model::runtime::MOST_FRAMES;
 use crate::model::words::{counted, duration, percent};
+use crate::model::{MEASURED_DEPTH, MOST_DEPTH};
 use crate::profile::{Input, Profile};
 use crate::symbolize;
 
@@ -354,6 +354,10 @@ fn depth_remedy(depth: u32, deepest: u32) -> String {
     };
     match depth {
         MOST_DEPTH.. => "that is the most that can be kept".to_owned(),
+        _ if deepest > depth && deepest >= MEASURED_DEPTH => format!(
+            "some had {deepest} or more, so use --max-depth {}",
+            enough(deepest.saturating_mul(4))
+        ),
         _ if deepest > depth => format!(
             "the deepest seen had {deepest}, so use --max-depth {}",
             enough(deepest)

@@ -22,6 +22,8 @@ use crate::sys::clock::{self, MILLISECOND, SECOND};
 use crate::sys::files;
 use crate::sys::spawn::Gate;
 
+const THREADS_PER_PUMP: usize = 64;
+
 const OUT_OF_DESCRIPTORS: &str = "the sampler ran out of file descriptors, so processes, stacks or \
     names may be missing; raise `ulimit -Hn`";
 
@@ -38,7 +40,6 @@ struct Driver {
     attacher: Option<Attacher>,
     ticker: Ticker,
     peer_search: PeerSearch,
-    paused_at: Option<u64>,
     is_stopping: bool,
     next_interval: Tick,
     costs_sent_at: u64,
@@ -68,7 +69,6 @@ pub fn run(
         attacher: None,
         ticker: Ticker::new(),
         peer_search: PeerSearch::default(),
-        paused_at: settings.paused.then_some(0),
         is_stopping: false,
         next_interval: settings.interval.unwrap_or(Tick::MAX),
         costs_sent_at: 0,
@@ -81,6 +81,8 @@ pub fn run(
     let end = driver.end_tick();
     if driver.job.settings.once {
         driver.job.ask_for_tasks();
+    } else {
+        driver.count_unseen_runs(end);
     }
     driver.backend.finish(&mut driver.job);
     peer_search::send_wakes(&mut driver.job, Tick::MAX);
@@ -134,8 +136,10 @@ impl Driver {
             if let Some(attacher) = &mut self.attacher {
                 attacher.attach_newcomers(&mut self.job, self.backend.as_mut(), now);
             }
-            if self.paused_at.is_some() {
-                self.close_intervals(self.job.schedule.tick_at(now));
+            if self.job.paused_at.is_some() {
+                let tick = self.job.schedule.tick_at(now);
+                self.close_intervals(tick);
+                peer_search::send_wakes(&mut self.job, tick);
             } else if now >= self.job.schedule.fires_at() && !self.has_had_its_one_tick() {
                 self.tick(now);
             }
@@ -158,7 +162,7 @@ impl Driver {
 
     fn wake_at(&self) -> u64 {
         let now = clock::now();
-        let next = match self.paused_at {
+        let next = match self.job.paused_at {
             _ if self.has_had_its_one_tick() => now + MILLISECOND,
             Some(_) => now + 100 * MILLISECOND,
             None => self.job.schedule.fires_at(),
@@ -186,9 +190,9 @@ impl Driver {
         for order in &orders {
             match order {
                 Order::Stop => self.is_stopping = true,
-                Order::TogglePause if self.paused_at.is_some() => self.resume(),
+                Order::TogglePause if self.job.paused_at.is_some() => self.resume(),
                 Order::TogglePause => self.pause(),
-                Order::Retake(_) if self.paused_at.is_some() => {}
+                Order::Retake(_) if self.job.paused_at.is_some() => {}
                 Order::Retake(retake) => {
                     tick::retake(&mut self.job, self.backend.as_mut(), *retake);
                 }
@@ -197,9 +201,20 @@ impl Driver {
         !orders.is_empty()
     }
 
+    /// The threads that ticks have passed over will get no further turn.
+    fn count_unseen_runs(&mut self, tick: Tick) {
+        for (place, tid) in self.job.tids().into_iter().enumerate() {
+            self.job.count_last_unseen_run(tid, tick);
+            if place % THREADS_PER_PUMP == THREADS_PER_PUMP - 1 {
+                self.backend.pump(&mut self.job);
+            }
+        }
+    }
+
     fn pause(&mut self) {
-        self.paused_at = Some(self.job.elapsed());
         let tick = self.job.schedule.tick_at(clock::now());
+        self.count_unseen_runs(tick);
+        self.job.paused_at = Some(self.job.elapsed());
         self.job.channel.send(Observation::Paused(tick));
         for tid in self.job.tids() {
             self.job.take_request(tid);
@@ -207,7 +222,7 @@ impl Driver {
     }
 
     fn end_pause(&mut self) {
-        if let Some(start_ns) = self.paused_at.take() {
+        if let Some(start_ns) = self.job.paused_at.take() {
             self.job.channel.send(Observation::Mark(Mark {
                 process: 0,
                 start_ns,

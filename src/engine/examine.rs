@@ -190,6 +190,7 @@ impl Look<'_> {
         let process = self.job.process(task.pid)?;
         let remote = process.mappings.remote(task);
         let named = process.locks.note_wait(task, remote, &entry);
+        let is_settled = !named.is_join_unsettled;
         let mut wait = blocked::describe(task, remote, state, &entry, in_runtime.unwrap_or(named));
 
         let has_moved = process.recount(tid);
@@ -227,7 +228,7 @@ impl Look<'_> {
         if must_hurry {
             self.job.channel.hurry();
         }
-        let can_rest = is_kept && !has_moved && !self.job.settings.suspend_always;
+        let can_rest = is_kept && is_settled && !has_moved && !self.job.settings.suspend_always;
         self.job.account(tid)?.set_resting(can_rest);
         if wants_stop && !has_moved {
             let request = SampleRequest {

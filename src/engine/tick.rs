@@ -161,6 +161,10 @@ fn sample_thread(job: &mut Job, backend: &mut dyn Backend, task: Task, tick: Tic
         note_run(job, task, tick);
         return job.account(tid).map(|it| it.set_resting(true));
     }
+    // A page fault can put it to sleep with no call.
+    let is_awake = |job: &mut Job| {
+        Some(job.account(tid)?.has_kept_running(now) || job.thread(tid)?.is_awake())
+    };
     let only_computes = may_stand && backend.has_made_no_call(tid) && !job.is_excluded(tid);
     match (job.unseen_since(tid, tick), steady_cpu) {
         // Its next stack can stand for the time before.
@@ -170,7 +174,7 @@ fn sample_thread(job: &mut Job, backend: &mut dyn Backend, task: Task, tick: Tic
             examine(job, backend, tid, tick);
         }
         _ if is_state_short => {}
-        (_, Some(cpu)) if only_computes => {
+        (_, Some(cpu)) if only_computes && is_awake(job)? => {
             note_run(job, task, tick);
             job.account(tid)?.set_resting(false);
             let request = job.request_for_running(tid, tick, cpu)?;

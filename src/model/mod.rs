@@ -23,3 +23,5 @@ pub type Tick = u32;
 
 /// The most frames that can be kept of a stack.
 pub const MOST_DEPTH: u32 = 10_000;
+/// While a thread is held, a stack that is cut is measured to so many frames.
+pub const MEASURED_DEPTH: u32 = 1000;

@@ -8,17 +8,16 @@ use super::site::{Place, Plan, Site, Sites};
 use super::space::AddressSpace;
 use super::{CallSite, Method, machine};
 use crate::arch::{FP, SP, code_address};
-use crate::model::MOST_DEPTH;
 use crate::model::observation::Memory;
 use crate::model::record::StackEnd;
 use crate::model::registers::Registers;
 use crate::model::runtime::{MOST_FRAMES, Position, Segment};
+use crate::model::{MEASURED_DEPTH, MOST_DEPTH};
 
 /// A stack may change to other memory so often: for signals, coroutines, grown segments.
 const MOST_HOPS: usize = 256;
 /// An interpreter may take several native frames for each of its own.
 const DEPTH_WITH_RUNTIME: usize = 8 * MOST_FRAMES;
-const HURRIED_DEPTH: usize = 1000;
 /// Of the function that a root calls.
 const LARGEST_FIRST_FRAME: u64 = 128;
 /// No function without a table is believed to have a larger frame.
@@ -143,7 +142,7 @@ impl Walker {
     ) -> u32 {
         let usual = self.max_depth;
         self.max_depth = match self.sites.is_hurried {
-            true => HURRIED_DEPTH.max(2 * usual),
+            true => (MEASURED_DEPTH as usize).max(2 * usual),
             false => MOST_DEPTH as usize,
         };
         let walk = self.walk(space, registers, &[], memory);

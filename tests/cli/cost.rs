@@ -47,3 +47,13 @@ fn threads_that_share_cpus_are_stopped_as_often_as_they_run() {
         "{spinning} {stops:?}"
     );
 }
+
+#[test]
+#[ignore = "needs userfaultfd"]
+fn a_thread_that_makes_no_call_can_still_sleep_in_a_page_fault() {
+    let lab = Lab::new();
+    lab.record("", &lab.build("stacks/page_wait", &[]));
+    let [running, waiting] =
+        ["cpu", "blocked"].map(|mode| lab.view(&format!("--mode {mode}")).count(&["touch"]));
+    assert!(running * 4 < waiting, "{running} {waiting}");
+}

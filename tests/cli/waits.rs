@@ -486,3 +486,15 @@ fn a_server_that_may_wait_for_a_backend_says_how_to_find_out() {
         .says("answer_slowly");
     assert!(!done.stderr.contains(advice), "{}", done.stderr);
 }
+
+#[test]
+#[ignore = "needs root"]
+fn a_joined_thread_is_found_among_hundreds_in_a_pid_namespace() {
+    let lab = Lab::new();
+    let program = lab.build("waits/join_in_crowd", &[]);
+    let target = lab.start_ready(&["unshare", "--pid", "--fork", &program]);
+    wait_until("the join is followed", || {
+        lab.attach(&target, "-d 2");
+        lab.view("--blame").count(&["main", "long_job"]) > 0
+    });
+}

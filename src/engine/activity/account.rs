@@ -54,6 +54,8 @@ pub struct Account {
     pub(super) unseen_ticks: Tick,
     /// `count` at its last look.
     looked_at: RunCount,
+    /// When `take_run` was last asked, and how long it had been runnable by then.
+    run_taken: Option<(u64, u64)>,
     correction: ShareCorrection,
     /// How much of its time of waiting for a CPU has been reported, or came before the recording.
     reported_queued_ns: Option<u64>,
@@ -133,8 +135,14 @@ impl Account {
         self.is_running && ran < period_ns && queued > period_ns / 4
     }
 
+    /// Whether its count shows it runnable for most of the time since its last look.
+    pub fn has_kept_running(&self, now: u64) -> bool {
+        let ran = (self.count.runnable_ns()).saturating_sub(self.looked_at.runnable_ns());
+        ran > now.saturating_sub(self.unchanged_at) / 2
+    }
+
     /// The ticks at which it was running while it waited for its turn. Fractions go by chance.
-    pub fn take_unseen(&mut self, period_ns: u64) -> Tick {
+    pub(super) fn take_unseen(&mut self, period_ns: u64) -> Tick {
         let ticks = u64::from(std::mem::take(&mut self.unseen_ticks));
         let Some(before) = self.rests_at.filter(|_| ticks > 0 && !self.is_running) else {
             return 0;
@@ -143,6 +151,21 @@ impl Account {
         // The last tick's part is for that tick to see.
         let unseen = (ran / (ticks + 1)).min(period_ns) * ticks;
         ((unseen + fastrand::u64(..period_ns)) / period_ns) as Tick
+    }
+
+    /// Since this was last asked: how long it has been runnable, and how long its snapshot says so.
+    pub(super) fn take_run(&mut self, now: u64) -> (u64, u64) {
+        let runnable_ns = self.count.runnable_ns();
+        let (then, before) = self
+            .run_taken
+            .replace((now, runnable_ns))
+            .unwrap_or((now, runnable_ns));
+        let sampled_ns = if self.is_running {
+            now.saturating_sub(then)
+        } else {
+            0
+        };
+        (runnable_ns.saturating_sub(before), sampled_ns)
     }
 
     /// The whole periods for which it has waited for a CPU since this was last asked.

@@ -10,6 +10,7 @@ mod run_detector;
 mod run_detector_tests;
 mod schedule;
 mod share_correction;
+mod short_runs;
 mod steady_run;
 mod turns;
 

@@ -1,5 +1,7 @@
 //! How often the sleeping threads of a job are asked whether they have run.
 
+use super::account::{Account, Load};
+use super::short_runs::ShortRuns;
 use super::turns::{Turn, Turns};
 use crate::model::Tick;
 use crate::sys::budget::Budget;
@@ -19,6 +21,7 @@ pub struct Polling {
     pub(super) surveys: Turns,
     pub(super) dozing: Turns,
     pub(super) light: Turns,
+    short_runs: ShortRuns,
     /// For when a cold thread is known to have run.
     pub(super) search: Budget,
     /// For when one may have.
@@ -57,6 +60,7 @@ impl Default for Polling {
             surveys: Turns::new(32, 18),
             dozing: Turns::new(32, 1),
             light: Turns::new(128, 96),
+            short_runs: ShortRuns::default(),
             search: Budget::new(7, 60 * MILLISECOND),
             sweep: Budget::new(200, 100 * MICROSECOND),
             outlook: Outlook::Quiet,
@@ -104,6 +108,16 @@ impl Polling {
     /// Whether this tick leaves out a process that has only cold threads.
     pub fn passes_over(&mut self, rest: Rest) -> bool {
         self.outlook != Outlook::Surveyed && self.surveys.pass(rest.turn, rest.reads)
+    }
+
+    /// The ticks since a thread's last look that are to count as running, though no sample says so.
+    pub fn take_unseen(&mut self, thread: &mut Account, now: u64, period_ns: u64) -> Tick {
+        let (unseen, (ran_ns, sampled_ns)) = (thread.take_unseen(period_ns), thread.take_run(now));
+        if thread.load() != Load::Light || self.light.stride() == 1 {
+            return unseen;
+        }
+        let counted_ns = sampled_ns + u64::from(unseen) * period_ns;
+        unseen + self.short_runs.make_up(ran_ns, counted_ns, period_ns)
     }
 
     /// The mean number of ticks between two looks at the threads that are looked at least.

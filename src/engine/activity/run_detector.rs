@@ -16,8 +16,9 @@
 //!
 //! That is a *survey*. In a small job each tick makes one, and reads every hot thread. In a large
 //! one both go [in turn](super::turns). A light thread's snapshot then stands until its next turn,
-//! whatever it shows, which is sampling at a lower rate. A dozing or cold thread is taken to sleep,
-//! and what its count later shows of that time is [made up](Account::take_unseen).
+//! whatever it shows, which is sampling at a lower rate, [with a correction](super::short_runs).
+//! A dozing or cold thread is taken to sleep, and what its count later shows of that time is
+//! [made up](Account::take_unseen).
 
 use rustc_hash::FxHashMap;
 

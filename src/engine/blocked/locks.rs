@@ -28,6 +28,8 @@ pub struct FutexThreads {
     pub lock: Option<RuntimeLock>,
     pub owner: Option<Pid>,
     pub joined: Option<Pid>,
+    /// The search for the joined thread has been put off, so the waiter needs another look.
+    pub is_join_unsettled: bool,
 }
 
 impl Locks {
@@ -58,10 +60,13 @@ impl Locks {
         let mutex = call.and_then(mutex_address);
         self.waiters
             .extend(mutex.map(|address| (task.tid, address)));
+        let inner = call.and_then(|call| joined_id(call, remote));
+        let joined = inner.and_then(|inner| self.ids.outer(task, inner));
         FutexThreads {
             lock: None,
             owner: mutex.and_then(|address| self.owner(task, remote, address)),
-            joined: call.and_then(|call| self.ids.outer(task, joined_id(call, remote)?)),
+            joined,
+            is_join_unsettled: inner.is_some() && joined.is_none() && self.is_incomplete(),
         }
     }
 

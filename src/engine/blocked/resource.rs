@@ -30,6 +30,7 @@ pub fn describe(
         lock,
         owner,
         joined,
+        ..
     }: FutexThreads,
 ) -> Wait {
     let mut wait = Wait::plain(state);

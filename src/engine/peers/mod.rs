@@ -213,7 +213,7 @@ impl Peers {
     fn work(&mut self, tick: Tick) -> bool {
         let now = clock::now();
         // Each table that is read can send every search round again.
-        if self.is_once && self.read_table(now) {
+        if self.is_once && (self.descriptors.read_due(now) || self.read_background(now)) {
             return true;
         }
         self.take_touched();
@@ -234,7 +234,7 @@ impl Peers {
         // Retries never end, so they come after the tables that are due.
         if self.descriptors.read_due(now)
             || !self.is_once && self.queue_retries(now)
-            || self.read_table(now)
+            || self.read_background(now)
         {
             return true;
         }
@@ -255,9 +255,9 @@ impl Peers {
         true
     }
 
-    fn read_table(&mut self, now: u64) -> bool {
+    fn read_background(&mut self, now: u64) -> bool {
         let is_wanted = |id: &FileId| self.watchers.contains_key(id);
-        self.descriptors.read_due(now) || self.descriptors.read_background(now, is_wanted)
+        self.descriptors.read_background(now, is_wanted)
     }
 
     fn take_touched(&mut self) {

@@ -233,10 +233,7 @@ impl Backend for Perf {
             _ => None,
         };
         let sample = match self.queues.get_mut(&tid) {
-            Some(queue) => {
-                queue.reconcile(run_ns, self.rings.period_ns, filler);
-                queue.fresh()
-            }
+            Some(queue) => queue.for_tick(run_ns, self.rings.period_ns, filler),
             None => Some(CpuSample::Missing(StackEnd::NotSampled)),
         };
         // Without a fresh sample, a thread that was running goes on as it was, and one that has

@@ -23,8 +23,6 @@ pub enum CpuSample {
 #[derive(Default)]
 pub struct SampleQueue {
     unused: VecDeque<CpuSample>,
-    /// Stands for run time that has no sample. Samples that come faster than ticks can't displace it.
-    filler: Option<CpuSample>,
     last: Option<CpuSample>,
     /// The run time that the samples so far stand for.
     accounted_ns: Option<u64>,
@@ -58,21 +56,29 @@ impl SampleQueue {
         self.unused.push_back(sample);
     }
 
-    /// Adds a `filler` if the thread has run for longer than its samples account for.
-    pub fn reconcile(&mut self, run_ns: u64, period_ns: u64, filler: Option<CpuSample>) {
+    /// A tick's sample: `filler` if the thread has run for longer than its samples account for.
+    pub fn for_tick(
+        &mut self,
+        run_ns: u64,
+        period_ns: u64,
+        filler: Option<CpuSample>,
+    ) -> Option<CpuSample> {
         let accounted = self.accounted_ns.get_or_insert(run_ns);
         *accounted = run_ns.saturating_add(2 * period_ns).min(*accounted);
         let shortfall = run_ns.saturating_sub(*accounted);
         // The clock stands still for a moment around each switch, so allow for some drift.
         if shortfall >= period_ns * 3 / 2 {
             *accounted += shortfall.saturating_sub(period_ns * 2) + period_ns;
-            self.filler = filler;
+            if let Some(filler) = filler {
+                return Some(self.last.insert(filler).clone());
+            }
         }
+        self.fresh()
     }
 
     /// A sample that no tick has had yet.
     pub fn fresh(&mut self) -> Option<CpuSample> {
-        let sample = self.filler.take().or_else(|| self.unused.pop_front())?;
+        let sample = self.unused.pop_front()?;
         Some(self.last.insert(sample).clone())
     }
 
@@ -101,8 +107,10 @@ mod tests {
                     queue.add(CpuSample::Missing(StackEnd::Root), 80 / per_period);
                 }
                 if step % per_period == 0 {
-                    queue.reconcile(step * 80 / per_period, 80, Some(CpuSample::InKernel));
-                    in_kernel += u32::from(matches!(queue.any(), CpuSample::InKernel));
+                    let sample =
+                        queue.for_tick(step * 80 / per_period, 80, Some(CpuSample::InKernel));
+                    let sample = sample.unwrap_or_else(|| queue.any());
+                    in_kernel += u32::from(matches!(sample, CpuSample::InKernel));
                 }
             }
             assert!((240..=260).contains(&in_kernel), "{per_period} {in_kernel}");

@@ -54,7 +54,11 @@ impl Tracee {
             let (sleeps, preemptions) = status.switches();
             self.safety.history.has_not_slept(sleeps, preemptions)
         };
-        self.has_made_no_call() || self.was_last_sampled && files.status().is_ok_and(has_not_slept)
+        match self.has_made_no_call() {
+            // A page fault can put it to sleep with no call.
+            true => matches!(files.entry(), Ok(None)),
+            false => self.was_last_sampled && files.status().is_ok_and(has_not_slept),
+        }
     }
 
     pub fn note_sleep(&mut self) {

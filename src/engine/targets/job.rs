@@ -35,6 +35,8 @@ pub struct Job {
     /// The command, if the sampler started one.
     pub command: Option<Pid>,
     pub has_command_ended: bool,
+    /// In time since the start.
+    pub paused_at: Option<u64>,
     pub costs: Costs,
     pub pauses: Pauses,
     pub peers: Peers,
@@ -65,6 +67,7 @@ impl Job {
             schedule: Schedule::new(settings.period_ns),
             peers: Peers::new(settings.once),
             wakes: Wakes::new(settings.period_ns),
+            paused_at: settings.paused.then_some(0),
             settings,
             channel,
             command: None,
@@ -269,16 +272,13 @@ impl Job {
         if is_new {
             self.note_run(tid);
         }
-        if is_new && pid != tid {
+        if is_new && pid != tid && self.paused_at.is_none() {
             self.name_checks.note_birth(tid, now);
         }
     }
 
     pub fn end_thread(&mut self, tid: Pid) {
-        self.note_event(tid);
-        if let Some(since) = self.unseen_since(tid, self.schedule.tick_at(clock::now())) {
-            self.count_unseen_run(tid, since);
-        }
+        self.count_last_unseen_run(tid, self.schedule.tick_at(clock::now()));
         // It was asked for its stack, and never came back from the kernel.
         if let Some(request) = self.take_request(tid) {
             let no_stack = Stack::Missing(StackEnd::Root);

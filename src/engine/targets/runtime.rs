@@ -171,7 +171,7 @@ impl Job {
         Some(FutexThreads {
             owner: lock.holder.filter(|&tid| tid != task.tid),
             lock: Some(lock),
-            joined: None,
+            ..FutexThreads::default()
         })
     }
 

@@ -68,12 +68,27 @@ impl Job {
 
     /// The tick from which to count the time that a thread has run while ticks passed it over.
     pub fn unseen_since(&mut self, tid: Pid, tick: Tick) -> Option<Tick> {
-        let period_ns = self.settings.period_ns;
-        let unseen = Some(self.account(tid)?.take_unseen(period_ns)).filter(|&it| it > 0)?;
+        let account = self
+            .processes
+            .get_mut(self.pids.get(&tid)?)?
+            .runs
+            .account(tid)?;
+        let unseen = (self.polling).take_unseen(account, clock::now(), self.settings.period_ns);
+        (unseen > 0).then_some(())?;
         Some(
             tick.saturating_sub(unseen)
                 .max(self.thread(tid)?.snapshots.latest()?.0),
         )
+    }
+
+    /// For a thread that no tick will look at again, or not until a pause is over.
+    pub fn count_last_unseen_run(&mut self, tid: Pid, tick: Tick) {
+        self.note_event(tid);
+        if self.paused_at.is_none()
+            && let Some(since) = self.unseen_since(tid, tick)
+        {
+            self.count_unseen_run(tid, since);
+        }
     }
 
     /// For a run that is over, and so has no stack.

@@ -1,0 +1,58 @@
+//! Keeps the running time true for light threads that are looked at in turn.
+//!
+//! A tick that reads hundreds of counts is slow, so a run of a millisecond is often over before its
+//! look. Each thread has too few samples to show that, but together they do. While their samples
+//! fall short of the kernel's account, the runs that no sample caught are counted too.
+
+use crate::model::Tick;
+
+// In periods.
+const TOLERATED: i64 = 10;
+const REMEMBERED: i64 = 200;
+
+#[derive(Default)]
+pub struct ShortRuns {
+    /// Time running or waiting for a CPU, less the time that is counted so.
+    owed_ns: i64,
+}
+
+impl ShortRuns {
+    /// The ticks to count for what one thread has done since its last look. Fractions go by chance.
+    pub fn make_up(&mut self, ran_ns: u64, counted_ns: u64, period_ns: u64) -> Tick {
+        let (period, most) = (period_ns as i64, REMEMBERED * period_ns as i64);
+        let ran_ns = ran_ns.min(most as u64);
+        let counted = counted_ns.min(most as u64) as i64;
+        self.owed_ns = (self.owed_ns + ran_ns as i64 - counted).clamp(-most, most);
+        if counted > 0 || self.owed_ns < TOLERATED * period {
+            return 0;
+        }
+        let ticks = (ran_ns + fastrand::u64(..period_ns)) / period_ns;
+        self.owed_ns -= ticks as i64 * period;
+        ticks as Tick
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PERIOD: u64 = 10_000_000;
+
+    #[test]
+    fn runs_are_made_up_only_as_far_as_samples_miss_them() {
+        fastrand::seed(1);
+        // Each run is a tenth of a period, and a sample that catches one stands for five.
+        for caught_per_thousand in [0, 12, 20] {
+            let (mut short_runs, mut sampled, mut made_up) = (ShortRuns::default(), 0, 0);
+            for _ in 0..100_000 {
+                let counted = 5 * u64::from(fastrand::u32(..1000) < caught_per_thousand);
+                sampled += counted;
+                made_up += u64::from(short_runs.make_up(PERIOD / 10, counted * PERIOD, PERIOD));
+            }
+            assert!(
+                (sampled + made_up).abs_diff(10_000) < 400,
+                "{sampled} {made_up}"
+            );
+        }
+    }
+}
