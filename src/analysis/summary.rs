@@ -384,7 +384,7 @@ fn remedy(error: StackEnd, engine: Option<Engine>) -> &'static str {
             "`run --guard-calls` gets them at the price of slower calls, and so does --engine perf"
         }
         (BetweenLooks, _) => {
-            "so many threads sleep that they are checked in turn; sample fewer processes"
+            "so many threads wake that short runs are over before their look, and only their time is known"
         }
         (Spared, _) => "record without --mode blocked and --thread",
         (NoUnwindInfo, _) => "that code needs frame pointers or unwind tables",

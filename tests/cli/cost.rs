@@ -28,6 +28,20 @@ fn workers_that_are_looked_at_in_turn_keep_their_share() {
 }
 
 #[test]
+fn runs_that_are_over_before_their_look_are_counted() {
+    let lab = Lab::new();
+    let program = lab.build("cost/rota", &[]);
+    let (_, done) = lab.record("", &format!("{program} threads 100 50 300 4"));
+    let stacks = lab.view("--mode cpu");
+    let runnable = done.stdout.trim().parse::<f64>().unwrap();
+    // Samples alone catch half of it.
+    assert!(
+        stacks.total() as f64 / 100.0 > runnable * 0.7,
+        "{runnable} {stacks:?}"
+    );
+}
+
+#[test]
 fn a_process_that_wakes_among_many_idle_ones_is_counted() {
     let stacks = running_workers("processes 200 8000 30000 4", 1.7);
     assert!(stacks.count(&["worker", "serve"]) > 0, "{stacks:?}");

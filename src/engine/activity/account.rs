@@ -153,14 +153,14 @@ impl Account {
         ((unseen + fastrand::u64(..period_ns)) / period_ns) as Tick
     }
 
-    /// Since this was last asked: how long it has been runnable, and how long its snapshot says so.
-    pub(super) fn take_run(&mut self, now: u64) -> (u64, u64) {
+    /// Since this was last asked: how long it has been runnable, and how long samples say so.
+    pub(super) fn take_run(&mut self, now: u64, is_owed_sample: bool) -> (u64, u64) {
         let runnable_ns = self.count.runnable_ns();
         let (then, before) = self
             .run_taken
             .replace((now, runnable_ns))
             .unwrap_or((now, runnable_ns));
-        let sampled_ns = if self.is_running {
+        let sampled_ns = if self.is_running || is_owed_sample {
             now.saturating_sub(then)
         } else {
             0

@@ -5,7 +5,7 @@ use super::short_runs::ShortRuns;
 use super::turns::{Turn, Turns};
 use crate::model::Tick;
 use crate::sys::budget::Budget;
-use crate::sys::clock::{MICROSECOND, MILLISECOND};
+use crate::sys::clock::{self, MICROSECOND, MILLISECOND};
 
 // For each survey in turn there may be so many out of turn.
 const WHILE_THREADS_WAKE: Tick = 24;
@@ -14,6 +14,8 @@ const STRIDES_PER_VAIN_SURVEY: Tick = 2;
 const VAIN_BURST: Tick = 4;
 /// Threads count as waking for so many strides after one was found.
 const STRIDES_AFTER_FIND: Tick = 4;
+/// A tick looks at so many light threads quickly enough to catch their short runs.
+const FEW_LIGHT: u32 = 8;
 
 /// Shared by all processes.
 pub struct Polling {
@@ -111,13 +113,23 @@ impl Polling {
     }
 
     /// The ticks since a thread's last look that are to count as running, though no sample says so.
-    pub fn take_unseen(&mut self, thread: &mut Account, now: u64, period_ns: u64) -> Tick {
-        let (unseen, (ran_ns, sampled_ns)) = (thread.take_unseen(period_ns), thread.take_run(now));
-        if thread.load() != Load::Light || self.light.stride() == 1 {
+    pub fn take_unseen(
+        &mut self,
+        thread: &mut Account,
+        is_owed_sample: bool,
+        period_ns: u64,
+    ) -> Tick {
+        let unseen = thread.take_unseen(period_ns);
+        let (ran_ns, sampled_ns) = thread.take_run(clock::now(), is_owed_sample);
+        if thread.load() != Load::Light || self.light.size() <= FEW_LIGHT {
             return unseen;
         }
         let counted_ns = sampled_ns + u64::from(unseen) * period_ns;
         unseen + self.short_runs.make_up(ran_ns, counted_ns, period_ns)
+    }
+
+    pub(super) fn misses_short_runs(&self) -> bool {
+        self.light.size() > FEW_LIGHT && self.short_runs.is_owed()
     }
 
     /// The mean number of ticks between two looks at the threads that are looked at least.

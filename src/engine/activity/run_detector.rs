@@ -16,7 +16,7 @@
 //!
 //! That is a *survey*. In a small job each tick makes one, and reads every hot thread. In a large
 //! one both go [in turn](super::turns). A light thread's snapshot then stands until its next turn,
-//! whatever it shows, which is sampling at a lower rate, [with a correction](super::short_runs).
+//! whatever it shows, which is sampling at a lower rate.
 //! A dozing or cold thread is taken to sleep, and what its count later shows of that time is
 //! [made up](Account::take_unseen).
 
@@ -207,8 +207,9 @@ impl RunDetector {
                     || would_matter(thread) && !thread.is_running && clocks.is_awake(*tid)
             })
         });
-        // A short run would be over by the time that the others had had their looks.
-        if due.len() > FEW {
+        // A short run would be over by the time that the others had had their looks. To ask
+        // twice makes running look commoner, so it is done only while too little of it is seen.
+        if due.len() > FEW && polling.misses_short_runs() {
             due.sort_by_cached_key(|&tid| {
                 let may_be_awake = |it: &Account| !it.is_running && it.load() != Load::Dozing;
                 !(self.threads.get(&tid).is_some_and(may_be_awake) && clocks.is_awake(tid))

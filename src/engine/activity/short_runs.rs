@@ -1,6 +1,6 @@
-//! Keeps the running time true for light threads that are looked at in turn.
+//! Keeps the running time true for a job with many light threads.
 //!
-//! A tick that reads hundreds of counts is slow, so a run of a millisecond is often over before its
+//! A tick that looks at dozens of them is slow, so a run of a millisecond is often over before its
 //! look. Each thread has too few samples to show that, but together they do. While their samples
 //! fall short of the kernel's account, the runs that no sample caught are counted too.
 
@@ -9,6 +9,8 @@ use crate::model::Tick;
 // In periods.
 const TOLERATED: i64 = 10;
 const REMEMBERED: i64 = 200;
+/// One part in so many may be missing, so that chance alone seldom has anything made up.
+const FORGIVEN: u64 = 32;
 
 #[derive(Default)]
 pub struct ShortRuns {
@@ -17,12 +19,17 @@ pub struct ShortRuns {
 }
 
 impl ShortRuns {
+    pub fn is_owed(&self) -> bool {
+        self.owed_ns > 0
+    }
+
     /// The ticks to count for what one thread has done since its last look. Fractions go by chance.
     pub fn make_up(&mut self, ran_ns: u64, counted_ns: u64, period_ns: u64) -> Tick {
         let (period, most) = (period_ns as i64, REMEMBERED * period_ns as i64);
         let ran_ns = ran_ns.min(most as u64);
         let counted = counted_ns.min(most as u64) as i64;
-        self.owed_ns = (self.owed_ns + ran_ns as i64 - counted).clamp(-most, most);
+        self.owed_ns =
+            (self.owed_ns + (ran_ns - ran_ns / FORGIVEN) as i64 - counted).clamp(-most, most);
         if counted > 0 || self.owed_ns < TOLERATED * period {
             return 0;
         }
@@ -50,7 +57,7 @@ mod tests {
                 made_up += u64::from(short_runs.make_up(PERIOD / 10, counted * PERIOD, PERIOD));
             }
             assert!(
-                (sampled + made_up).abs_diff(10_000) < 400,
+                (sampled + made_up).abs_diff(10_000) < 500,
                 "{sampled} {made_up}"
             );
         }

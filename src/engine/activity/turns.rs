@@ -12,6 +12,7 @@ pub struct Turns {
     /// Otherwise this much of it is.
     per_tick: u32,
     size: u32,
+    last_size: u32,
     tick: Tick,
     stride: Tick,
     random: fastrand::Rng,
@@ -33,6 +34,7 @@ impl Turns {
             small,
             per_tick,
             size: 0,
+            last_size: 0,
             tick: 0,
             stride: 1,
             random: fastrand::Rng::with_seed(small.into()),
@@ -41,11 +43,16 @@ impl Turns {
 
     pub fn begin_tick(&mut self, tick: Tick) {
         let size = std::mem::take(&mut self.size);
-        self.tick = tick;
+        (self.tick, self.last_size) = (tick, size);
         self.stride = match size > self.small {
             true => size.div_ceil(self.per_tick).min(LONGEST_STRIDE),
             false => 1,
         };
+    }
+
+    /// As it was at the tick before.
+    pub fn size(&self) -> u32 {
+        self.last_size
     }
 
     /// The mean number of ticks from one turn to the next.

@@ -68,12 +68,13 @@ impl Job {
 
     /// The tick from which to count the time that a thread has run while ticks passed it over.
     pub fn unseen_since(&mut self, tid: Pid, tick: Tick) -> Option<Tick> {
+        let is_owed_sample = self.request(tid).is_some_and(|it| it.blocked.is_none());
         let account = self
             .processes
             .get_mut(self.pids.get(&tid)?)?
             .runs
             .account(tid)?;
-        let unseen = (self.polling).take_unseen(account, clock::now(), self.settings.period_ns);
+        let unseen = (self.polling).take_unseen(account, is_owed_sample, self.settings.period_ns);
         (unseen > 0).then_some(())?;
         Some(
             tick.saturating_sub(unseen)
