@@ -52,16 +52,27 @@ impl<'a> WaitGraph<'a> {
 
     /// Whether the child whose end ends this wait has ended already.
     pub(super) fn is_woken_by_child(&self, span: &Span, moment: &mut Moment) -> bool {
-        let waits = (self.awaited(span)).is_some_and(|it| it.children() != ChildWait::Nothing);
+        let Some(awaited) = self
+            .awaited(span)
+            .filter(|it| it.children() != ChildWait::Nothing)
+        else {
+            return false;
+        };
         let (children, end) = (
             &self.family.life(self.process_id(span.thread)).children,
             span.ticks().end,
         );
         let end_of = |&life: &u32| self.family.lives[life as usize].ticks.end;
         let ended = &children[..children.partition_point(|life| end_of(life) <= end)];
-        let is_just_before = |&tick: &Tick| tick > span.start && end - tick <= LONGEST_WAKING;
-        let last = ended.last().map(end_of).filter(is_just_before);
-        waits && last.is_some_and(|tick| moment.has_reached(tick))
+        let last = ended.last().map(end_of).filter(|&tick| tick > span.start);
+        // With no child left to reap, the call is over however long its thread takes to show that.
+        let has_none_left = |moment: &mut Moment| {
+            awaited.children() == ChildWait::Reaps
+                && self.awaited_children(span, awaited, moment).is_empty()
+        };
+        last.is_some_and(|tick| {
+            moment.has_reached(tick) && (end - tick <= LONGEST_WAKING || has_none_left(moment))
+        })
     }
 
     /// The lives whose end could end the wait, in the order of their ends.
