@@ -89,7 +89,9 @@ impl Tracer {
         if parent.state.is_interrupted {
             return Some(Obstacle::Stop);
         }
-        let entry = files.entry().ok().flatten();
+        // One that has just been released shows its call until its CPU takes note, but is not asleep.
+        let is_awake = has_other_threads && files.stat().is_ok_and(|it| it.state == b'R');
+        let entry = files.entry().ok().flatten().filter(|_| !is_awake);
         let effect = (entry.and_then(|entry| entry.call)).map(|call| calls::traits(call.0).effect);
         let risk = entry.map(|entry| look::risk_at(task, &entry, true));
         if (effect, risk) == (Some(Effect::Resumes), Some(Risk::None)) {
@@ -113,18 +115,19 @@ impl Tracer {
             return Some(Obstacle::Transfer);
         }
         if entry.is_none() {
-            let is_known = parent.state.guards && !has_other_threads;
+            let is_guarded = parent.state.guards;
             let has_socket = self.blocking_sockets.has_any(task);
             let look = quick.complete(files);
             let has_run_on = |last: Look| look.sleeps == last.sleeps && look.run_ns > last.run_ns;
             let is_past_stops = look.is_on_cpu || zombie.evidence.last().is_some_and(has_run_on);
             let finding = zombie.evidence.add(look, has_socket);
-            let obstacle = if is_past_stops {
-                Obstacle::Doubt
-            } else {
-                Obstacle::Stop
+            let is_outside = finding == Finding::IsOutside;
+            return match (has_other_threads, is_past_stops) {
+                (true, false) => Some(Obstacle::Stop),
+                // Its next call is a stop, and may come before the signal does.
+                (true, true) => (is_guarded || !is_outside).then_some(Obstacle::Doubt),
+                (false, _) => (!is_guarded && !is_outside).then_some(Obstacle::Doubt),
             };
-            return (!is_known && finding != Finding::IsOutside).then_some(obstacle);
         }
         // Any thread may take the signal. Only a call that is followed stops all the same.
         let is_exposed = has_other_threads && !parent.state.is_inside_call();
