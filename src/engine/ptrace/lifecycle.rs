@@ -120,7 +120,13 @@ impl State {
 
     /// Whether it will stop at the end of the call that it is in or about to make again.
     pub fn is_followed(&self) -> bool {
-        let needs_exit = matches!(self.inside, Some((_, Entered::Exposed | Entered::Spoiled)));
+        let needs_exit = self.inside.is_some_and(|(call, how)| match how {
+            // Leaving a stop, it senses a signal that is pending for the process, even if another
+            // thread then takes that.
+            Entered::Plainly => matches!(calls::traits(call.number).effect, Effect::Fails(..)),
+            Entered::Exposed | Entered::Spoiled => true,
+            Entered::Skipped => false,
+        });
         let is_restarting = self.restart.is_some() || self.is_repeating;
         self.guards || is_restarting || needs_exit || self.genuine.is_some()
     }

@@ -200,6 +200,22 @@ fn under_seccomp_it_is_made_to_fail_and_then_made_again() {
 
 #[test]
 #[rustfmt::skip]
+fn a_wait_at_whose_entry_the_guard_is_lifted_is_followed_to_its_end() {
+    let (mut state, mut thread) = (State::default(), thread_in(libc::SYS_epoll_pwait, Limit::Forever));
+    let restart = Some(Edit::Restart(thread.call));
+    check(&mut state, &mut thread, &[
+        (0, Call, At::Entry,       None,    ToCall(0)),
+        (1, Call, At::Exit(EINTR), None,    Continue(0)),
+        (2, Trap, At::Exit(EINTR), restart, ToCall(0)),
+        (3, Call, At::Entry,       None,    ToCall(0)),
+        (4, Call, At::Exit(0),     None,    Continue(0)),
+    ]);
+    thread.call.number = libc::SYS_getpid;
+    check(&mut state, &mut thread, &[(5, Call, At::Entry, None, Continue(0))]);
+}
+
+#[test]
+#[rustfmt::skip]
 fn a_file_call_is_restarted_only_if_tracing_made_it_fail() {
     let (mut state, mut thread) = (guarded(true), thread_in(libc::SYS_statx, Limit::Forever));
     let restart = Some(Edit::Restart(thread.call));
