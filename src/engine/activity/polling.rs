@@ -121,7 +121,7 @@ impl Polling {
     ) -> Tick {
         let unseen = thread.take_unseen(period_ns);
         let (ran_ns, sampled_ns) = thread.take_run(clock::now(), is_owed_sample);
-        if thread.load() != Load::Light || self.light.size() <= FEW_LIGHT {
+        if thread.load() != Load::Light || self.light.last_size() <= FEW_LIGHT {
             return unseen;
         }
         let counted_ns = sampled_ns + u64::from(unseen) * period_ns;
@@ -129,7 +129,7 @@ impl Polling {
     }
 
     pub(super) fn misses_short_runs(&self) -> bool {
-        self.light.size() > FEW_LIGHT && self.short_runs.is_owed()
+        self.light.last_size() > FEW_LIGHT && self.short_runs.is_owed()
     }
 
     /// The mean number of ticks between two looks at the threads that are looked at least.

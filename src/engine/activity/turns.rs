@@ -51,7 +51,7 @@ impl Turns {
     }
 
     /// As it was at the tick before.
-    pub fn size(&self) -> u32 {
+    pub fn last_size(&self) -> u32 {
         self.last_size
     }
 
