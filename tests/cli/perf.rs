@@ -1,6 +1,7 @@
 //! `--engine perf`: the same profile, with no stop.
 
 use nix::sys::signal::Signal::{SIGCONT, SIGINT, SIGSTOP, SIGUSR1};
+use nix::unistd::{SysconfVar, sysconf};
 
 use crate::harm::assert_undisturbed;
 use crate::lab::{FP, Lab, status_field, wait_until};
@@ -117,6 +118,16 @@ fn a_ring_beyond_the_locked_memory_limit_is_explained() {
 #[test]
 #[ignore = "needs perf_event"]
 fn ended_threads_give_their_events_back_and_lost_births_are_found() {
+    change_shifts(false);
+}
+
+#[test]
+#[ignore = "needs perf_event"]
+fn threads_whose_exits_were_lost_give_their_events_back() {
+    change_shifts(true);
+}
+
+fn change_shifts(loses_exits: bool) {
     let lab = Lab::new();
     let mut target = lab.start_ready(&[&lab.build("cost/shifts", &[])]);
     let line = format!(
@@ -131,14 +142,18 @@ fn ended_threads_give_their_events_back_and_lost_births_are_found() {
             .filter(|it| it.to_string_lossy().contains(wanted))
             .count()
     };
-    wait_until("it records", || lab.path("out.sampler").exists());
-    let before = count(sampler.pid(), "perf_event");
+    // On each CPU there is one for the ring, and one for each thread.
+    let cpus = sysconf(SysconfVar::_NPROCESSORS_ONLN).unwrap().unwrap() as usize;
+    let events = || count(sampler.pid(), "perf_event") / cpus;
+    wait_until("the events are open", || events() == 52);
+    // The rings overflow while nobody reads them.
+    if loses_exits {
+        sampler.signal(SIGSTOP);
+    }
     target.signal(SIGUSR1);
     target.line();
-    wait_until("the events are closed", || {
-        count(sampler.pid(), "perf_event") <= before / 20
-    });
-    // The rings overflow while nobody reads them.
+    sampler.signal(SIGCONT);
+    wait_until("the events are closed", || events() == 2);
     sampler.signal(SIGSTOP);
     target.signal(SIGUSR1);
     target.line();

@@ -1,5 +1,7 @@
 //! Applies the kernel's records, in time order, to the job.
 
+use rustc_hash::FxHashSet;
+
 use super::records::Record;
 use super::sample_queue::{CpuSample, SampleQueue};
 use super::{Perf, SEARCH_DELAY};
@@ -101,6 +103,14 @@ impl Perf {
                 }
             }
         }
+    }
+
+    /// Gives up what is kept for the threads whose exits were lost.
+    pub(super) fn forget_ended(&mut self, job: &Job) {
+        let alive = FxHashSet::from_iter(job.pids().into_iter().flat_map(proc::threads));
+        let ended = self.events.extract_if(|tid, _| !alive.contains(tid));
+        self.orphans.extend(ended.flat_map(|(_, events)| events));
+        self.queues.retain(|tid, _| alive.contains(tid));
     }
 
     fn on_exec(&mut self, job: &mut Job, task: Task, name: String) {

@@ -59,7 +59,7 @@ pub struct Perf {
     /// Records have the kernel's own time, whatever namespace we are in.
     clock_offset: i64,
     lost_at: Option<u64>,
-    /// When to look for threads and processes whose births may have been lost.
+    /// When to look for threads and processes whose births or exits may have been lost.
     search_at: Option<u64>,
 }
 
@@ -213,6 +213,7 @@ impl Backend for Perf {
         }
         if self.search_at.take_if(|at| now >= *at).is_some() {
             self.find_unannounced(job);
+            self.forget_ended(job);
         }
         if let Ok(Some(_)) = self.child_signals.read_signal() {
             job.has_command_ended = job.command.and_then(wait::peek) == Some(Report::Ended);
