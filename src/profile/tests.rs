@@ -216,6 +216,22 @@ fn blame_follows_a_chain_of_holders_through_time() {
 }
 
 #[test]
+fn a_finding_describes_the_usual_wait_and_not_the_longest() {
+    let mut builder = RecordingBuilder::new();
+    let [first, second, third] = ["first", "second", "third"].map(|name| builder.thread(name));
+    for _ in 0..5 {
+        builder.lock(first, LOCK, 20, "a", second);
+        builder.run(second, "sort", 20);
+    }
+    builder.lock(first, LOCK, 30, "a", second);
+    builder.lock(second, LOCK, 30, "b", third);
+    builder.run(third, "flush", 130);
+    let text = builder.text("text", &View::default());
+    let words = "for the lock a, whose holder spends 1.00 s in sort";
+    assert!(text.contains(words), "{text}");
+}
+
+#[test]
 fn blame_stops_where_a_deadlock_closes() {
     let mut builder = RecordingBuilder::new();
     let [one, other] = ["one", "other"].map(|name| builder.thread(name));

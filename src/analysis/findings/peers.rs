@@ -16,12 +16,17 @@ use crate::waits::{FutexUse, Link, Moment, Naming, Peer, Via};
 const MOST_PIECES: usize = 2_000_000;
 
 /// All the waits for one thing.
+#[derive(Default)]
 struct Cause<'a> {
-    /// The longest, as an example.
-    wait: Wait<'a>,
     waiters: IndexSet<u32>,
     pipe_ends: IndexSet<FileWait>,
-    ticks: IndexMap<Place, Vec<Range<Tick>>>,
+    places: IndexMap<Place, Waits<'a>>,
+}
+
+/// Those that lead to one place.
+struct Waits<'a> {
+    longest: Wait<'a>,
+    ticks: Vec<Range<Tick>>,
 }
 
 /// The function in which a chain ends, or else in which it begins.
@@ -70,14 +75,7 @@ impl<'a> Evidence<'_, 'a> {
             let Some(wait) = wait.map(|wait| Wait { ticks, ..wait }) else {
                 continue;
             };
-            let cause = causes
-                .entry((wait.kind, self.subject(&wait)))
-                .or_insert_with(|| Cause {
-                    wait: wait.clone(),
-                    waiters: IndexSet::new(),
-                    pipe_ends: IndexSet::new(),
-                    ticks: IndexMap::new(),
-                });
+            let cause = causes.entry((wait.kind, self.subject(&wait))).or_default();
             cause.waiters.insert(span.thread);
             if let Via::File(end) = wait.link.via {
                 cause.pipe_ends.insert(end.file.kind());
@@ -86,13 +84,13 @@ impl<'a> Evidence<'_, 'a> {
                 function: self.function(wait.cause.unwrap_or(span)),
                 is_peers: wait.cause.is_some(),
             };
-            cause
-                .ticks
-                .entry(place)
-                .or_default()
-                .push(wait.ticks.clone());
-            if wait.ticks.len() > cause.wait.ticks.len() {
-                cause.wait = wait;
+            let waits = cause.places.entry(place).or_insert_with(|| Waits {
+                longest: wait.clone(),
+                ticks: Vec::new(),
+            });
+            waits.ticks.push(wait.ticks.clone());
+            if wait.ticks.len() > waits.longest.ticks.len() {
+                waits.longest = wait;
             }
         }
         causes
@@ -202,20 +200,21 @@ impl<'a> Evidence<'_, 'a> {
     }
 
     fn explain(&self, cause: Cause) -> Option<Finding> {
+        let all = cause.places.values().flat_map(|it| &it.ticks);
+        let periods = covered(all.cloned().collect());
+        self.is_notable(periods).then_some(())?;
+        // The example is from the place that the sentence names, or its peer might be another.
+        let places = (cause.places.into_iter())
+            .map(|(place, waits)| ((covered(waits.ticks), place), waits.longest));
+        let ((spent, Place { function, is_peers }), example) =
+            places.max_by(|a, b| a.0.cmp(&b.0))?;
         let Wait {
             kind,
             waiter,
             link,
             ticks,
             ..
-        } = cause.wait;
-        let periods = covered(cause.ticks.values().flatten().cloned().collect());
-        self.is_notable(periods).then_some(())?;
-        let places = cause
-            .ticks
-            .into_iter()
-            .map(|(place, ticks)| (covered(ticks), place));
-        let (spent, Place { function, is_peers }) = places.max()?;
+        } = example;
         let function = function.as_deref();
         let (place, share) = (in_function(function), self.share(periods));
         let (waits, caller) = match cause.waiters.len() {
@@ -231,7 +230,7 @@ impl<'a> Evidence<'_, 'a> {
         let waits = format!("{waits} {share}{}", in_function(caller.as_deref()));
         let peer = self.peer_in_words(waiter, link, ticks.start);
         let doubt = if link.is_certain { "" } else { "probably " };
-        let is_direct = matches!((link.peer, cause.wait.cause), (Peer::Thread(peer), Some(end)) if peer == end.thread);
+        let is_direct = matches!((link.peer, example.cause), (Peer::Thread(peer), Some(end)) if peer == end.thread);
         let spends = match (is_peers, is_direct) {
             (false, _) => self.advice(link),
             (true, true) => format!(", which spends {}{place}", self.time(spent)),
