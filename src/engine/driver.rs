@@ -23,6 +23,9 @@ use crate::sys::files;
 use crate::sys::spawn::Gate;
 
 const THREADS_PER_PUMP: usize = 64;
+/// The recorder may take this long to recognise a runtime and ask for the first stacks again. A
+/// shorter recording waits for that, or its sleeping threads would lack the runtime's frames.
+const FIRST_RETAKES_WITHIN: u64 = 3 * SECOND;
 
 const OUT_OF_DESCRIPTORS: &str = "the sampler ran out of file descriptors, so processes, stacks or \
     names may be missing; raise `ulimit -Hn`";
@@ -78,7 +81,7 @@ pub fn run(
     let result = driver
         .begin(subject, on_start)
         .and_then(|()| driver.sample());
-    let end = driver.end_tick();
+    let end = driver.job.schedule.tick_at(clock::now());
     if driver.job.settings.once {
         driver.job.ask_for_tasks();
     } else {
@@ -110,7 +113,7 @@ impl Driver {
             }
         }
         let start = clock::now();
-        self.job.schedule.begin(start);
+        (self.job.schedule).begin(start, self.job.settings.duration_ns);
         on_start(start, self.backend.abilities())?;
         gate.into_iter().for_each(|gate| gate.open());
         Ok(())
@@ -133,6 +136,9 @@ impl Driver {
             if self.job.channel.is_overflowing() {
                 bail!("the capture can't be written fast enough; put it on a faster disk");
             }
+            if self.has_had_last_tick(now) {
+                continue;
+            }
             if let Some(attacher) = &mut self.attacher {
                 attacher.attach_newcomers(&mut self.job, self.backend.as_mut(), now);
             }
@@ -140,38 +146,32 @@ impl Driver {
                 let tick = self.job.schedule.tick_at(now);
                 self.close_intervals(tick);
                 peer_search::send_wakes(&mut self.job, tick);
-            } else if now >= self.job.schedule.fires_at() && !self.has_had_its_one_tick() {
+            } else if now >= self.job.schedule.fires_at() {
                 self.tick(now);
             }
         }
     }
 
-    fn has_had_its_one_tick(&self) -> bool {
-        self.job.settings.once && self.job.costs.ticks > 0
-    }
-
-    fn ends_at(&self) -> u64 {
-        let (schedule, duration) = (&self.job.schedule, self.job.settings.duration_ns);
-        let chosen = schedule.start.saturating_add(duration.unwrap_or(u64::MAX));
-        chosen.min(schedule.time_of(Tick::MAX - 2))
-    }
-
-    fn end_tick(&self) -> Tick {
-        (self.job.schedule).tick_at(clock::now().min(self.ends_at()))
+    fn has_had_last_tick(&self, now: u64) -> bool {
+        self.job.settings.once && self.job.costs.ticks > 0 || now >= self.job.schedule.ends_at()
     }
 
     fn wake_at(&self) -> u64 {
         let now = clock::now();
         let next = match self.job.paused_at {
-            _ if self.has_had_its_one_tick() => now + MILLISECOND,
+            _ if self.has_had_last_tick(now) => return now + MILLISECOND,
             Some(_) => now + 100 * MILLISECOND,
             None => self.job.schedule.fires_at(),
         };
-        next.min(self.ends_at())
+        next.min(self.job.schedule.ends_at())
     }
 
     fn is_over(&mut self, now: u64) -> bool {
-        if self.has_had_its_one_tick() {
+        if self.has_had_last_tick(now) {
+            let is_early = now < self.job.schedule.start + FIRST_RETAKES_WITHIN;
+            if !self.job.settings.once && (!is_early || self.job.paused_at.is_some()) {
+                return true;
+            }
             self.job.channel.hurry();
             // The recorder orders its retakes before it counts as drained.
             let is_done = !self.backend.is_busy() && self.job.channel.is_drained();
@@ -181,7 +181,7 @@ impl Driver {
             Some(attacher) => !attacher.has_targets(&self.job),
             None => self.job.has_command_ended,
         };
-        has_ended || self.is_stopping || now >= self.ends_at()
+        has_ended || self.is_stopping
     }
 
     /// Returns whether there was any order.

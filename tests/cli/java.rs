@@ -103,7 +103,8 @@ fn a_cycle_of_monitors_is_a_deadlock() {
         wait_until("the deadlock is seen", || {
             lab.dump(&target, "").contains("\nDeadlock\n")
         });
-        let stacks = lab.attach(&target, "-d 0.3 --blame");
+        // Shorter than it takes to recognise the runtime.
+        let stacks = lab.attach(&target, "-d 0.02 --blame");
         let link = "[lock java.lang.Object held by a-name-longer-than-fifteen]";
         assert!(
             stacks.count(&["Bank.audit", link, "Bank.transfer"]) > 0,

@@ -6,6 +6,7 @@ use crate::model::Tick;
 pub struct Schedule {
     pub start: u64,
     pub period: u64,
+    ends_at: u64,
     /// The first period that has been neither sampled nor missed.
     next: Tick,
     fires_at: u64,
@@ -19,6 +20,7 @@ impl Schedule {
         Self {
             start: u64::MAX >> 1,
             period,
+            ends_at: u64::MAX,
             next: 0,
             fires_at: 0,
             rests_until: 0,
@@ -27,8 +29,14 @@ impl Schedule {
     }
 
     /// The first tick is due at once.
-    pub fn begin(&mut self, start: u64) {
+    pub fn begin(&mut self, start: u64, duration_ns: Option<u64>) {
         (self.start, self.fires_at) = (start, start);
+        let chosen = start.saturating_add(duration_ns.unwrap_or(u64::MAX));
+        self.ends_at = chosen.min(self.time_of(Tick::MAX - 2));
+    }
+
+    pub fn ends_at(&self) -> u64 {
+        self.ends_at
     }
 
     pub fn fires_at(&self) -> u64 {
@@ -37,7 +45,7 @@ impl Schedule {
 
     /// The first period that something which happens at `time` can still affect.
     pub fn tick_at(&self, time: u64) -> Tick {
-        let period = time.saturating_sub(self.start) / self.period;
+        let period = time.min(self.ends_at).saturating_sub(self.start) / self.period;
         self.next.max(period.min((Tick::MAX - 1).into()) as Tick)
     }
 
@@ -80,7 +88,7 @@ mod tests {
     fn ticks_and_misses_add_up_to_the_time_that_passed() {
         for_all(prop::collection::vec(0..5000u64, 1..200), |delays| {
             let mut schedule = Schedule::new(1000);
-            schedule.begin(7);
+            schedule.begin(7, None);
             let (mut now, mut periods) = (0, 0);
             for delay in delays {
                 now = schedule.fires_at().max(now) + delay;
@@ -93,7 +101,7 @@ mod tests {
     #[test]
     fn moments_are_spread_over_the_period() {
         let mut schedule = Schedule::new(1000);
-        schedule.begin(0);
+        schedule.begin(0, None);
         let mut tenths = [0; 10];
         for _ in 0..10_000 {
             let now = schedule.fires_at();

@@ -88,7 +88,7 @@ impl Job {
     }
 
     pub fn elapsed(&self) -> u64 {
-        clock::now().saturating_sub(self.schedule.start)
+        (clock::now().min(self.schedule.ends_at())).saturating_sub(self.schedule.start)
     }
 
     pub fn pids(&self) -> Vec<Pid> {
