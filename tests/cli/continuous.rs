@@ -7,9 +7,10 @@ use nix::sys::signal::Signal;
 use crate::capture::reported;
 use crate::lab::{Lab, Running, Stacks, wait_until};
 
-/// Three idle threads, one that wakes, and a busy one.
+/// Three idle threads, one that wakes, and a busy one. It is static because on a busy machine more
+/// short intervals than may wait would pass while the C library's debug file is read.
 pub fn start_crowd(lab: &Lab) -> Running {
-    lab.start_ready(&[&lab.build("cost/crowd", &[]), "3", "1", "200"])
+    lab.start_ready(&[&lab.build("cost/crowd", &["-static"]), "3", "1", "200"])
 }
 
 fn start_attach(lab: &Lab, target: &Running, options: &str) -> Running {

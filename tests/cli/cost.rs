@@ -24,7 +24,7 @@ fn running_workers(arguments: &str, work_seconds: f64) -> Stacks {
 
 #[test]
 fn workers_that_are_looked_at_in_turn_keep_their_share() {
-    running_workers("threads 200 800 3000 4", 3.0);
+    running_workers("threads 300 1200 3000 4", 3.0);
 }
 
 #[test]

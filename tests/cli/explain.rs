@@ -101,16 +101,19 @@ fn threads_with_one_stack_are_grouped() {
 #[test]
 fn blame_charges_a_wait_to_the_holder_also_from_a_capture() {
     let lab = Lab::new();
-    let (stacks, _) = lab.record("--blame", &lab.build("stacks/convoy", &[]));
-    let charged = stacks.count(&[
+    // Between two rounds the lock has no holder, for as long as a woken worker waits for a CPU.
+    let (stacks, _) = lab.record("--blame", &lab.build("stacks/convoy", &["-DROUNDS=3"]));
+    // To wait for a CPU on the way to the lock is not the holder's doing.
+    let blocked = lab.view("--blame --mode blocked");
+    let charged = blocked.count(&[
         "append_entry",
         "[lock journal_lock held by convoy]",
         "main",
         "flush_journal",
     ]);
     assert!(
-        charged * 10 > stacks.count(&["append_entry"]) * 8,
-        "{stacks:?}"
+        charged * 10 > blocked.count(&["append_entry"]) * 8,
+        "{blocked:?}"
     );
     assert_eq!(
         Stacks::parse(&lab.sampler("report out.sampler --blame -o -").ok().stdout),

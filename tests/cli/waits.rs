@@ -286,7 +286,8 @@ fn the_critical_path_of_a_build_follows_its_dependencies() {
         time("first 0.8") > 60 && time("second 0.8") > 60 && time("last 0.4") > 25,
         "{stacks:?}"
     );
-    assert_eq!(time("beside 0.9"), 0);
+    // A late tick can show the shell waiting already, and its second child not yet.
+    assert!(time("beside 0.9") <= 3, "{stacks:?}");
     let elapsed = lab.json("stats.json")["duration_ns"].as_u64().unwrap() / 10_000_000;
     assert!(
         stacks.total().abs_diff(elapsed) <= 10,
