@@ -356,23 +356,24 @@ fn a_child_that_ends_with_a_wait_on_sockets_is_not_blamed_for_it() {
 fn the_critical_path_stays_with_a_parent_that_is_slow_to_wake() {
     use crate::model::record::{Process, State};
     use crate::model::waits::{Awaited, ChildWait};
-    let reaping = || Activity {
+    let waiting = |how: ChildWait| Activity {
         state: State::Blocked.into(),
         awaited: Some(Awaited {
-            children: ChildWait::Reaps.into(),
+            children: how.into(),
             ..Awaited::default()
         }),
         ..Activity::default()
     };
-    for delay in [0, 3, 8] {
+    let ways = [ChildWait::Reaps, ChildWait::AwaitsSignal];
+    for (how, delay) in ways.into_iter().flat_map(|it| [(it, 0), (it, 3), (it, 8)]) {
         let mut builder = RecordingBuilder::new();
         let [root, beside, shell, first] =
             ["app", "beside", "shell", "first"].map(|it| builder.thread(it));
-        builder.span(root, "wait", 90, reaping());
-        builder.span(root, "wait", 80, reaping());
+        builder.span(root, "wait", 90, waiting(how));
+        builder.span(root, "wait", 80, waiting(how));
         builder.run(beside, "off_path", 90);
         builder.run(first, "on_path", 80);
-        builder.span(shell, "wait", 80 + delay, reaping());
+        builder.span(shell, "wait", 80 + delay, waiting(how));
         builder.run(shell, "rest", 90 - delay);
         for (id, parent_pid, end) in [(beside, 100, 90), (shell, 100, 170), (first, 102, 80)] {
             let thread = &mut builder.recording.threads[id as usize];
@@ -388,7 +389,7 @@ fn the_critical_path_stays_with_a_parent_that_is_slow_to_wake() {
         let stacks = folded(&builder, |view| view.critical_path = true);
         assert!(
             stacks.contains("on_path 80") && !stacks.contains("off_path"),
-            "{delay}: {stacks}"
+            "{how:?} {delay}: {stacks}"
         );
     }
 }

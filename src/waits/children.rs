@@ -9,6 +9,8 @@ use crate::model::waits::{Awaited, CHILD_NOTICE, ChildWait};
 const MOST_CHILDREN: usize = 256;
 /// A parent that its child's end has woken looks blocked until it gets a CPU, for up to so many ticks.
 const LONGEST_WAKING: Tick = 5;
+/// The same in a crowded or throttled container. It is believed only of a parent with no child left.
+const LONGEST_SLOW_WAKING: Tick = 50;
 
 impl<'a> WaitGraph<'a> {
     pub(super) fn child_link(
@@ -41,6 +43,7 @@ impl<'a> WaitGraph<'a> {
             // A shell starts the last command of a pipeline last.
             (None, ChildWait::Reaps, [.., youngest]) => (youngest, false),
             (None, ChildWait::AwaitsSignal, [only]) if self.is_last(span) => (only, false),
+            (None, _, [.., last]) if is_slow_signal(awaited, end_of(last), end) => (last, false),
             _ => return None,
         };
         Some(Link {
@@ -66,12 +69,13 @@ impl<'a> WaitGraph<'a> {
         let ended = &children[..children.partition_point(|life| end_of(life) <= end)];
         let last = ended.last().map(end_of).filter(|&tick| tick > span.start);
         // With no child left to reap, the call is over however long its thread takes to show that.
-        let has_none_left = |moment: &mut Moment| {
-            awaited.children() == ChildWait::Reaps
+        let has_none_left = |tick: Tick, moment: &mut Moment| {
+            (awaited.children() == ChildWait::Reaps || is_slow_signal(awaited, tick, end))
                 && self.awaited_children(span, awaited, moment).is_empty()
         };
         last.is_some_and(|tick| {
-            moment.has_reached(tick) && (end - tick <= LONGEST_WAKING || has_none_left(moment))
+            moment.has_reached(tick)
+                && (end - tick <= LONGEST_WAKING || has_none_left(tick, moment))
         })
     }
 
@@ -115,4 +119,11 @@ impl<'a> WaitGraph<'a> {
         };
         (main.or_else(|| only()?.pop())).map_or(Peer::Process(process), Peer::Thread)
     }
+}
+
+/// Whether a wait for nothing but a signal, as in a shell's `wait`, may have been ended by a child's.
+fn is_slow_signal(awaited: &Awaited, child_end: Tick, end: Tick) -> bool {
+    awaited.children() == ChildWait::AwaitsSignal
+        && awaited.files.is_empty()
+        && (end.checked_sub(child_end)).is_some_and(|delay| delay <= LONGEST_SLOW_WAKING)
 }
