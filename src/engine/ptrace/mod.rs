@@ -228,6 +228,10 @@ impl Backend for Tracer {
     fn wait(&mut self, job: &mut Job, until: u64) {
         let wake_at = self.wake_at();
         let sender = signals::await_child(until.min(wake_at).saturating_sub(clock::now()));
+        if sender.is_none() && self.busy_poll.is_on() {
+            // The thread that is to stop next may be queued for this very CPU.
+            std::thread::yield_now();
+        }
         if sender.is_some() || clock::now() >= wake_at {
             self.handle_news(job, sender);
         }
