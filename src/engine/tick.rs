@@ -49,7 +49,11 @@ impl Ticker {
         let (changed, process) = (job.changes(pid, tick)?.threads, job.process(pid)?);
         let may_have_new_owners = !changed.is_empty() || process.locks.is_incomplete();
         if !changed.is_empty() {
-            process.counters.mark_stale();
+            let has_only_computed = changed.iter().all(|tid| {
+                let is_steady = (process.threads.get(tid)).is_some_and(|it| it.steady_run.is_on());
+                is_steady && backend.has_made_no_call(*tid)
+            });
+            process.counters.note_run(has_only_computed);
             job.peers.note_run(pid);
         }
         for (place, &tid) in changed.iter().enumerate() {

@@ -9,23 +9,35 @@ pub struct Counters {
     values: [Option<u64>; 6],
     peak_bytes: u64,
     read_at: u64,
-    is_stale: bool,
+    stale: Stale,
+}
+
+/// Which counters may have changed since they were read.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+enum Stale {
+    #[default]
+    None,
+    CpuTime,
+    All,
 }
 
 impl Counters {
-    /// One of the process's threads has run.
-    pub fn mark_stale(&mut self) {
-        self.is_stale = true;
+    /// One of the process's threads has run. Without a call or a fault, that changes only CPU time.
+    pub fn note_run(&mut self, has_only_computed: bool) {
+        self.stale = match has_only_computed {
+            true => self.stale.max(Stale::CpuTime),
+            false => Stale::All,
+        };
     }
 
     /// Has every value reported again.
     pub fn reset(&mut self) {
-        (self.values, self.read_at, self.is_stale) = (Default::default(), 0, true);
+        (self.values, self.read_at, self.stale) = (Default::default(), 0, Stale::All);
     }
 
     /// When they were last read, if they may have changed since.
     pub fn stale_since(&self) -> Option<u64> {
-        self.is_stale.then_some(self.read_at)
+        (self.stale != Stale::None).then_some(self.read_at)
     }
 
     /// Says whether a size that was seen by the way is worth reporting. Many processes end before
@@ -41,7 +53,10 @@ impl Counters {
 
     /// The values that have changed.
     pub fn read(&mut self, pid: Pid, threads: usize, now: u64) -> Vec<(CounterKind, u64)> {
-        let files = procfs::process::Process::new(pid).ok();
+        let files = match self.stale {
+            Stale::All => procfs::process::Process::new(pid).ok(),
+            _ => None,
+        };
         let stat = files.as_ref().and_then(|files| files.stat().ok());
         let io = files.as_ref().and_then(|files| files.io().ok());
         let (stat, io) = (stat.as_ref(), io.as_ref());
@@ -54,7 +69,7 @@ impl Counters {
             (CounterKind::BytesWritten, io.map(|io| io.wchar)),
             (CounterKind::Threads, Some(threads as u64)),
         ];
-        (self.read_at, self.is_stale) = (now, false);
+        (self.read_at, self.stale) = (now, Stale::None);
         let pairs = self.values.iter_mut().zip(values);
         let changes = pairs.filter_map(|(last, (kind, value))| {
             (last.replace(value?) != value).then_some((kind, value?))

@@ -25,6 +25,11 @@ impl SteadyRun {
         self.until = 0;
     }
 
+    /// Whether it was running at its latest look, with no fault since the one before.
+    pub fn is_on(&self) -> bool {
+        self.until != 0
+    }
+
     /// The CPU that it was last seen on, if that look will do for a thread that has made no call.
     pub fn cpu(&self, now: u64) -> Option<usize> {
         (now < self.until).then_some(self.cpu)
