@@ -169,7 +169,7 @@ impl RunDetector {
         clocks: &mut impl RunClocks,
         polling: &mut Polling,
     ) -> Changes {
-        let (mut due, mut passed) = (Vec::new(), Vec::with_capacity(self.hot.len()));
+        let (mut due, mut passed) = (Vec::new(), Vec::new());
         self.hot.retain(|&tid| {
             self.threads.get_mut(&tid).is_some_and(|thread| {
                 thread.is_hot = thread.stays_hot(now);
@@ -296,10 +296,12 @@ impl RunDetector {
             self.unread.clear();
             return true;
         }
-        if greatest_residual > self.unseen_ns {
-            self.read(&self.hot.clone(), now, clocks);
-        }
         let is_unexplained = |detector: &Self| clock - detector.known_ns > detector.unseen_ns;
+        let mut hot = self.hot.clone();
+        hot.sort_by_key(|tid| self.threads.get(tid).is_some_and(|it| it.is_running));
+        while let Some(tid) = hot.pop().filter(|_| is_unexplained(self)) {
+            self.read(&[tid], now, clocks);
+        }
         if is_unexplained(self) {
             if self.is_in_doubt || self.unread.is_empty() {
                 self.list_cold(clock);
