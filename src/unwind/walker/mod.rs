@@ -1,13 +1,16 @@
 //! Walks one stack.
 
+mod goroutine;
+mod guess;
+
 use std::ops::Range;
 
 use super::frame_pointer::FramePointerStep;
-use super::rule::{Cfa, Rule, Saved};
+use super::rule::{Rule, Saved};
 use super::site::{Place, Plan, Site, Sites};
 use super::space::AddressSpace;
 use super::{CallSite, Method, machine};
-use crate::arch::{FP, SP, code_address};
+use crate::arch::{FP, SP};
 use crate::model::observation::Memory;
 use crate::model::record::StackEnd;
 use crate::model::registers::Registers;
@@ -18,15 +21,6 @@ use crate::model::{MEASURED_DEPTH, MOST_DEPTH};
 const MOST_HOPS: usize = 256;
 /// An interpreter may take several native frames for each of its own.
 const DEPTH_WITH_RUNTIME: usize = 8 * MOST_FRAMES;
-/// Of the function that a root calls.
-const LARGEST_FIRST_FRAME: u64 = 128;
-/// No function without a table is believed to have a larger frame.
-const LARGEST_GUESSED_FRAME: u64 = 1 << 20;
-
-/// Of generated code that only pushes registers.
-const LARGEST_BARE_FRAME: u64 = 160;
-/// Of a Go function that calls onto the system stack.
-const LARGEST_SWITCHING_FRAME: u64 = 2048;
 
 /// Unwinds the stacks of any number of processes, and caches what it learns about their code.
 pub struct Walker {
@@ -376,205 +370,6 @@ impl Walker {
         }
     }
 
-    /// Finds the return address of the Go function at `entry`, which has left the goroutine's stack
-    /// without saving a frame pointer. That is a word below its caller's frame pointer which follows
-    /// a call of it, in a function whose frame has just that size.
-    fn return_to_goroutine(
-        &mut self,
-        target: &mut Target,
-        frame: &Cursor,
-        entry: u64,
-    ) -> Result<Cursor, StackEnd> {
-        let fp = frame.registers.get(FP).ok_or(StackEnd::UnknownRegister)?;
-        let outer = self.follow_frame_pointer(target, frame)?;
-        let called = self.direct_callee(target, &outer)?;
-        let mut found = Vec::new();
-        for slot in (fp.saturating_sub(LARGEST_SWITCHING_FRAME)..fp).step_by(8) {
-            let mut caller = Cursor {
-                registers: Registers::at(target.memory.word(slot).unwrap_or(0)),
-                sp_is_exact: true,
-                ..outer
-            };
-            caller.registers.set(SP, Some(slot + 8));
-            caller.registers.set(FP, Some(fp));
-            let Some((place, image)) = target
-                .place(&caller)
-                .and_then(|it| Some((it, it.code.image.as_ref()?)))
-            else {
-                continue;
-            };
-            let site = self.sites.get(target.space, place, target.memory)?;
-            let size = Cfa::Register(SP, (fp - slot) as i64 + 8);
-            if matches!(&site.plan, Plan::Known(rule) if rule.cfa == size)
-                && self.direct_callee(target, &caller)? == Some(entry)
-            {
-                found.push((
-                    caller,
-                    image
-                        .go_entry(place.linked())
-                        .map(|it| it.wrapping_add(place.code.bias)),
-                ));
-            }
-        }
-        // An earlier call from the same depth may have left such a word too.
-        let is_ambiguous = found.len() > 1;
-        found.retain(|it| !is_ambiguous || it.1 == called);
-        match found[..] {
-            [(caller, _)] => Ok(caller),
-            _ => Err(StackEnd::NoUnwindInfo),
-        }
-    }
-
-    fn direct_callee(
-        &mut self,
-        target: &mut Target,
-        caller: &Cursor,
-    ) -> Result<Option<u64>, StackEnd> {
-        Ok(match self.call_site(target, caller)? {
-            CallSite::Direct(distance) => Some(caller.registers.pc.wrapping_add_signed(distance)),
-            _ => None,
-        })
-    }
-
-    /// For code that no table covers. A guess counts only if it finds a real return address.
-    fn guess(
-        &mut self,
-        target: &mut Target,
-        frame: &Cursor,
-        from_code: Option<&Rule>,
-    ) -> Result<Cursor, StackEnd> {
-        let mut attempts = [from_code.map(Some), Some(None)];
-        if !frame.sp_is_exact {
-            attempts.reverse();
-        }
-        let mut end = StackEnd::NoUnwindInfo;
-        for attempt in attempts.into_iter().flatten() {
-            let caller = match attempt {
-                Some(rule) => frame.step(rule, target.memory),
-                None => self.follow_nearby_frame_pointer(target, frame),
-            };
-            match caller.and_then(|caller| self.verify(target, caller, attempt.is_none())) {
-                Ok(caller) => return Ok(caller),
-                Err(
-                    cause @ (StackEnd::UnknownRegister
-                    | StackEnd::StackNotCopied
-                    | StackEnd::NotSampled),
-                ) => return Err(cause),
-                Err(StackEnd::BadReturnAddress) => end = StackEnd::BadReturnAddress,
-                Err(_) => {}
-            }
-        }
-        Err(end)
-    }
-
-    /// Every word of such a frame has been written by it, so the first that follows an indirect call in
-    /// the runtime's file is its return address.
-    fn leave_bare_frame(
-        &mut self,
-        target: &mut Target,
-        frame: &Cursor,
-    ) -> Result<Option<Cursor>, StackEnd> {
-        let sp = frame.registers.get(SP).ok_or(StackEnd::UnknownRegister)?;
-        for slot in (sp..sp.saturating_add(LARGEST_BARE_FRAME)).step_by(8) {
-            let mut registers = Registers::at(target.memory.word(slot)?);
-            registers.set(SP, Some(slot.wrapping_add(8)));
-            // An option makes it keep a frame pointer after all.
-            registers.set(
-                FP,
-                match frame.registers.get(FP) {
-                    Some(fp) if fp.wrapping_add(8) == slot => Some(target.memory.word(fp)?),
-                    unchanged => unchanged,
-                },
-            );
-            let caller = Cursor {
-                registers,
-                is_return: true,
-                ..*frame
-            };
-            if target
-                .space
-                .find(registers.pc)
-                .is_some_and(|it| it.is_runtime)
-                && self.call_site(target, &caller)? == CallSite::Indirect
-            {
-                return Ok(Some(caller));
-            }
-        }
-        Ok(None)
-    }
-
-    /// The code that starts a thread never returns, so nothing ahead shows its frame. If the first
-    /// return address above it is a root's, no frame can lie between.
-    fn find_root_above(
-        &mut self,
-        target: &mut Target,
-        frame: &Cursor,
-    ) -> Result<Option<Cursor>, StackEnd> {
-        let Some(sp) = frame.registers.get(SP).filter(|_| frame.is_return) else {
-            return Ok(None);
-        };
-        for slot in (sp..sp.saturating_add(LARGEST_FIRST_FRAME)).step_by(8) {
-            let Ok(word) = target.memory.word(slot) else {
-                break;
-            };
-            let mut caller = Cursor {
-                registers: Registers::at(code_address(word)),
-                ..*frame
-            };
-            caller.registers.set(SP, Some(slot.wrapping_add(8)));
-            let Some(place) = target.place(&caller) else {
-                continue;
-            };
-            let site = self.sites.get(target.space, place, target.memory)?;
-            let is_call = !matches!(
-                self.sites.call(&site, place, target.memory),
-                CallSite::NotACall
-            );
-            if is_call || place.code.image.is_none() {
-                return Ok((site.plan == Plan::Root).then_some(caller));
-            }
-        }
-        Ok(None)
-    }
-
-    fn verify(
-        &mut self,
-        target: &mut Target,
-        caller: Cursor,
-        blind: bool,
-    ) -> Result<Cursor, StackEnd> {
-        let place = target.place(&caller).ok_or(StackEnd::BadReturnAddress)?;
-        // Interpreters push return addresses of their own making, and move sp as they please.
-        let is_generated = place.code.image.is_none();
-        if blind && is_generated {
-            return Ok(caller);
-        }
-        match self.call_site(target, &caller)? {
-            CallSite::NotACall if is_generated => Ok(Cursor {
-                sp_is_exact: false,
-                ..caller
-            }),
-            CallSite::NotACall => Err(StackEnd::NoUnwindInfo),
-            // If the function that was called has a table, it isn't the one being left: the
-            // frame pointer was its own, and the step would skip it.
-            CallSite::Direct(distance) if blind => {
-                let callee = Place {
-                    pc: place.pc.wrapping_add_signed(distance),
-                    is_return: false,
-                    ..place
-                };
-                let site = self.sites.get(target.space, callee, target.memory)?;
-                match &site.function {
-                    Some(function) if function.start == callee.linked() => {
-                        Err(StackEnd::NoUnwindInfo)
-                    }
-                    _ => Ok(caller),
-                }
-            }
-            _ => Ok(caller),
-        }
-    }
-
     fn call_site(&mut self, target: &mut Target, caller: &Cursor) -> Result<CallSite, StackEnd> {
         let Some(place) = target.place(caller) else {
             return Ok(CallSite::NotACall);
@@ -586,18 +381,6 @@ impl Walker {
             Plan::Known(rule) if rule.is_signal => CallSite::Indirect,
             _ => self.sites.call(&site, place, target.memory),
         })
-    }
-
-    fn follow_nearby_frame_pointer(
-        &mut self,
-        target: &mut Target,
-        frame: &Cursor,
-    ) -> Result<Cursor, StackEnd> {
-        let fp = frame.registers.get(FP).ok_or(StackEnd::UnknownRegister)?;
-        match fp.checked_sub(frame.registers.get(SP).unwrap_or(0)) {
-            Some(..LARGEST_GUESSED_FRAME) => self.follow_frame_pointer(target, frame),
-            _ => Err(StackEnd::NoUnwindInfo),
-        }
     }
 
     fn follow_frame_pointer(
