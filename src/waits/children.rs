@@ -27,7 +27,7 @@ impl<'a> WaitGraph<'a> {
             !awaited.has_other_sources && awaited.files.iter().all(|it| it.is_socket());
         (kind != ChildWait::Polls || awaited.files.is_empty() || !is_only_sockets).then_some(())?;
         let living = self.awaited_children(span, awaited, moment);
-        let end_of = |&life: &u32| self.family.lives[life as usize].ticks.end;
+        let end_of = |&life: &u32| self.family.life_ticks(life).end;
         let earliest = match kind {
             ChildWait::Reaps => 0,
             _ => end.saturating_sub(CHILD_NOTICE),
@@ -65,7 +65,7 @@ impl<'a> WaitGraph<'a> {
             &self.family.life(self.process_id(span.thread)).children,
             span.ticks().end,
         );
-        let end_of = |&life: &u32| self.family.lives[life as usize].ticks.end;
+        let end_of = |&life: &u32| self.family.life_ticks(life).end;
         let ended = &children[..children.partition_point(|life| end_of(life) <= end)];
         let last = ended.last().map(end_of).filter(|&tick| tick > span.start);
         // With no child left to reap, the call is over however long its thread takes to show that.
@@ -90,7 +90,7 @@ impl<'a> WaitGraph<'a> {
             return Vec::new();
         }
         let (family, process) = (&self.family, self.process_id(span.thread));
-        let ticks = |life: &u32| family.lives[*life as usize].ticks.clone();
+        let ticks = |&life: &u32| family.life_ticks(life);
         let is_own =
             |life: &u32| family.is_child(family.lives[*life as usize].programs[0], process);
         // Where the waiter has another pid namespace, its number names nobody here.

@@ -121,6 +121,10 @@ impl<'a> Family<'a> {
         &self.lives[self.life_id(process) as usize]
     }
 
+    pub fn life_ticks(&self, life: u32) -> Range<Tick> {
+        self.lives[life as usize].ticks.clone()
+    }
+
     pub fn lives_with_pid(&self, pid: Pid) -> &[u32] {
         self.lives_by_pid.get(&pid).map_or(&[], Vec::as_slice)
     }
