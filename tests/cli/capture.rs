@@ -5,7 +5,8 @@ use std::os::unix::fs::PermissionsExt;
 
 use nix::sys::signal::Signal;
 
-use crate::lab::{Lab, Stacks, fixture, wait_until};
+use crate::folded::Stacks;
+use crate::lab::{Lab, fixture, wait_until};
 
 /// A lab that holds the version 1 fixture as `v1.sampler`.
 pub fn with_fixture() -> Lab {

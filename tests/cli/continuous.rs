@@ -5,7 +5,8 @@ use std::fs;
 use nix::sys::signal::Signal;
 
 use crate::capture::reported;
-use crate::lab::{Lab, Running, Stacks, wait_until};
+use crate::folded::Stacks;
+use crate::lab::{Lab, Running, wait_until};
 
 /// Three idle threads, one that wakes, and a busy one. It is static because on a busy machine more
 /// short intervals than may wait would pass while the C library's debug file is read.

@@ -1,6 +1,7 @@
 //! What is left out to save time, and that the profile stays true without it.
 
-use crate::lab::{Lab, Stacks};
+use crate::folded::Stacks;
+use crate::lab::Lab;
 
 /// The workers' running stacks. They must add up to a good part of the work that is asked for, and not
 /// to much more than the kernel counts, which on a busy machine is mostly waiting for a CPU.

@@ -5,7 +5,8 @@ use std::fs;
 use nix::sys::signal::Signal::{SIGINT, SIGUSR1, SIGUSR2};
 use serde_json::Value;
 
-use crate::lab::{Lab, Running, Stacks, status_field, wait_until};
+use crate::folded::Stacks;
+use crate::lab::{Lab, Running, status_field, wait_until};
 
 /// Dumps once every thread sleeps.
 fn dump(lab: &Lab, target: &Running, threads: usize, options: &str) -> String {

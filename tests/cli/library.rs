@@ -6,7 +6,8 @@ use sampler::{Capture, Sampler};
 
 use crate::capture::{reported, with_fixture};
 use crate::continuous::start_crowd;
-use crate::lab::{Lab, Stacks};
+use crate::folded::Stacks;
+use crate::lab::Lab;
 
 fn folded(capture: &Capture) -> Stacks {
     let mut text = Vec::new();

@@ -5,6 +5,7 @@ mod continuous;
 mod cost;
 mod debuginfod;
 mod explain;
+mod folded;
 mod gate;
 mod goroutines;
 mod harm;

@@ -7,7 +7,8 @@ use std::os::unix::process::ExitStatusExt;
 use crate::capture::{reported, with_fixture};
 use nix::sys::signal::Signal;
 
-use crate::lab::{Lab, Running, Stacks, wait_until};
+use crate::folded::Stacks;
+use crate::lab::{Lab, Running, wait_until};
 use crate::report::TOTAL;
 
 const FORMATS: [(&str, &str); 11] = [

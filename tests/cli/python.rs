@@ -2,7 +2,8 @@
 
 use std::fs;
 
-use crate::lab::{Lab, Running, Stacks, fixture, status_field, wait_until, workload};
+use crate::folded::Stacks;
+use crate::lab::{Lab, Running, fixture, status_field, wait_until, workload};
 
 /// Stripped, and linked at a fixed address.
 const DEBIAN: &str = "/usr/bin/python3";

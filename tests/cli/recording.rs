@@ -2,7 +2,8 @@
 
 use std::os::unix::process::ExitStatusExt;
 
-use crate::lab::{FP, Lab, NO_FP, Stacks, status_field, wait_until};
+use crate::folded::Stacks;
+use crate::lab::{FP, Lab, NO_FP, status_field, wait_until};
 
 #[test]
 fn run_draws_a_flame_graph_and_keeps_the_capture() {

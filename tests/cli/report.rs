@@ -5,7 +5,8 @@ use std::io::Write;
 use flate2::write::GzEncoder;
 
 use crate::capture::{reported, with_fixture};
-use crate::lab::{Lab, Stacks};
+use crate::folded::Stacks;
+use crate::lab::Lab;
 
 /// The periods in the fixture.
 pub const TOTAL: u64 = 398;

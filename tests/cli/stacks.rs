@@ -2,7 +2,8 @@
 
 use std::fs;
 
-use crate::lab::{FP, Lab, NO_FP, Stacks, fixture, status_field, wait_until};
+use crate::folded::Stacks;
+use crate::lab::{FP, Lab, NO_FP, fixture, status_field, wait_until};
 
 /// Nearly every stack that holds the last frame holds them all, and is whole.
 #[track_caller]

@@ -2,7 +2,8 @@
 
 use serde_json::Value;
 
-use crate::lab::{Lab, Running, Stacks, fixture, wait_until};
+use crate::folded::Stacks;
+use crate::lab::{Lab, Running, fixture, wait_until};
 
 const PIPELINE: &str = "./stage source | ./stage filter | ./stage sink";
 
