@@ -77,3 +77,22 @@ impl Counters {
         changes.collect()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn files_are_read_only_after_a_run_that_may_have_changed_them() {
+        let reads_files = |runs: &[bool]| {
+            let mut counters = Counters::default();
+            runs.iter().for_each(|&it| counters.note_run(it));
+            let changes = counters.read(std::process::id() as Pid, 1, 0);
+            assert!(changes.iter().any(|it| it.0 == CounterKind::CpuNs));
+            assert_eq!(counters.stale_since(), None);
+            changes.iter().any(|it| it.0 == CounterKind::PageFaults)
+        };
+        assert!(!reads_files(&[true, true]));
+        assert!(reads_files(&[false, true]));
+    }
+}
