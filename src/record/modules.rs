@@ -112,7 +112,7 @@ impl HeldModule {
     }
 
     /// Opens a process's perf map once it exists.
-    pub fn look_for_perf_map(&mut self) {
+    fn look_for_perf_map(&mut self) {
         if let Some(Source::Jit {
             map: map @ None,
             root: Some(root),
@@ -137,6 +137,12 @@ impl Modules {
 
     pub fn all(&mut self) -> impl Iterator<Item = &mut HeldModule> {
         self.entries.values_mut()
+    }
+
+    /// A map can be opened only while its mount is there.
+    pub fn look_for_perf_maps(&mut self) {
+        let in_use = self.all().filter(|it| it.is_sampled && !it.was_unmapped);
+        in_use.for_each(HeldModule::look_for_perf_map);
     }
 
     /// The module that holds a runtime's frames.

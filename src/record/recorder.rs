@@ -429,12 +429,7 @@ impl<S: Sink> Recorder<S> {
         self.journal.write(Record::Progress(self.tally.progress));
         self.tally.costs.deepest_stack = self.spaces.depth_probe.deepest();
         (self.journal).write(Record::Costs(Box::new(self.tally.costs.clone())));
-        // A map can be opened only while its mount is there.
-        for mapping in self.processes.values().flat_map(|it| &it.space.mappings) {
-            if let Some(module) = (self.modules.get(mapping.module)).filter(|it| it.is_sampled) {
-                module.look_for_perf_map();
-            }
-        }
+        self.modules.look_for_perf_maps();
     }
 
     pub fn sweep(&mut self) {
