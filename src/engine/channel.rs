@@ -125,7 +125,9 @@ impl Channel {
         let is_idle = |queue: &mut Queue| !queue.is_urgent && !queue.is_closed;
         let waited = self.filled.wait_timeout_while(queue, patience, is_idle);
         let (mut queue, _) = waited.unwrap_or_else(PoisonError::into_inner);
-        let observations = std::mem::take(&mut queue.observations);
+        // So that the engine needn't grow it.
+        let next = Vec::with_capacity((2 * queue.observations.len()).min(BATCH_LENGTH));
+        let observations = std::mem::replace(&mut queue.observations, next);
         (queue.stack_bytes, queue.is_urgent, queue.is_busy) = (0, false, true);
         (!observations.is_empty() || !queue.is_closed).then_some(observations)
     }

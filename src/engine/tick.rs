@@ -34,7 +34,8 @@ impl Ticker {
     }
 
     pub fn sample(&mut self, job: &mut Job, backend: &mut dyn Backend, tick: Tick) {
-        for pid in job.begin_tick(tick, || self.run_queue.length()) {
+        let runnable = || self.run_queue.length();
+        for pid in job.begin_tick(tick, runnable, |tid| backend.has_made_no_call(tid)) {
             self.sample_process(job, backend, pid, tick);
         }
     }
@@ -53,7 +54,9 @@ impl Ticker {
                 let is_steady = (process.threads.get(tid)).is_some_and(|it| it.steady_run.is_on());
                 is_steady && backend.has_made_no_call(*tid)
             });
+            let is_queued = process.counters.is_stale();
             process.counters.note_run(has_only_computed);
+            job.stale_counters.extend((!is_queued).then_some(pid));
             job.peers.note_run(pid);
         }
         for (place, &tid) in changed.iter().enumerate() {
@@ -107,22 +110,18 @@ impl Ticker {
             return;
         }
         self.next_counters_at = now + COUNTER_INTERVAL;
-        let (time_ns, channel) = (job.elapsed(), job.channel.clone());
-        let mut stale = Vec::from_iter(
-            job.processes()
-                .filter(|it| it.counters.stale_since().is_some()),
-        );
-        stale.sort_unstable_by_key(|process| (process.counters.stale_since(), process.pid));
-        for process in stale {
-            let (pid, threads) = (process.pid, process.threads.len());
-            let Some(changes) = self
-                .counters
-                .spend(|| process.counters.read(pid, threads, now))
-            else {
+        let time_ns = job.elapsed();
+        while let Some(&pid) = job.stale_counters.front() {
+            let changes = match job.process(pid).filter(|it| it.counters.is_stale()) {
+                Some(it) => (self.counters).spend(|| it.counters.read(pid, it.threads.len())),
+                None => Some(Vec::new()),
+            };
+            let Some(changes) = changes else {
                 break;
             };
+            job.stale_counters.pop_front();
             for (kind, value) in changes {
-                channel.send(Observation::Counter {
+                job.channel.send(Observation::Counter {
                     pid,
                     time_ns,
                     kind,

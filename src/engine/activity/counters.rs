@@ -8,7 +8,6 @@ use crate::sys::clock;
 pub struct Counters {
     values: [Option<u64>; 6],
     peak_bytes: u64,
-    read_at: u64,
     stale: Stale,
 }
 
@@ -30,14 +29,13 @@ impl Counters {
         };
     }
 
-    /// Has every value reported again.
-    pub fn reset(&mut self) {
-        (self.values, self.read_at, self.stale) = (Default::default(), 0, Stale::All);
+    pub fn is_stale(&self) -> bool {
+        self.stale != Stale::None
     }
 
-    /// When they were last read, if they may have changed since.
-    pub fn stale_since(&self) -> Option<u64> {
-        (self.stale != Stale::None).then_some(self.read_at)
+    /// Has every value reported again.
+    pub fn reset(&mut self) {
+        (self.values, self.stale) = (Default::default(), Stale::All);
     }
 
     /// Says whether a size that was seen by the way is worth reporting. Many processes end before
@@ -52,7 +50,7 @@ impl Counters {
     }
 
     /// The values that have changed.
-    pub fn read(&mut self, pid: Pid, threads: usize, now: u64) -> Vec<(CounterKind, u64)> {
+    pub fn read(&mut self, pid: Pid, threads: usize) -> Vec<(CounterKind, u64)> {
         let files = match self.stale {
             Stale::All => procfs::process::Process::new(pid).ok(),
             _ => None,
@@ -69,7 +67,7 @@ impl Counters {
             (CounterKind::BytesWritten, io.map(|io| io.wchar)),
             (CounterKind::Threads, Some(threads as u64)),
         ];
-        (self.read_at, self.stale) = (now, Stale::None);
+        self.stale = Stale::None;
         let pairs = self.values.iter_mut().zip(values);
         let changes = pairs.filter_map(|(last, (kind, value))| {
             (last.replace(value?) != value).then_some((kind, value?))
@@ -87,9 +85,8 @@ mod tests {
         let reads_files = |runs: &[bool]| {
             let mut counters = Counters::default();
             runs.iter().for_each(|&it| counters.note_run(it));
-            let changes = counters.read(std::process::id() as Pid, 1, 0);
+            let changes = counters.read(std::process::id() as Pid, 1);
             assert!(changes.iter().any(|it| it.0 == CounterKind::CpuNs));
-            assert_eq!(counters.stale_since(), None);
             changes.iter().any(|it| it.0 == CounterKind::PageFaults)
         };
         assert!(!reads_files(&[true, true]));

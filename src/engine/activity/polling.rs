@@ -7,6 +7,11 @@ use crate::model::Tick;
 use crate::sys::budget::Budget;
 use crate::sys::clock::{self, MICROSECOND, MILLISECOND};
 
+/// The reads that a tick spends on surveys in turn, and the same once none has found a thread that
+/// ran for so many ticks.
+const SURVEY_READS: u32 = 18;
+const IDLE_SURVEY_READS: u32 = 6;
+const IDLE_AFTER: Tick = 200;
 // For each survey in turn there may be so many out of turn.
 const WHILE_THREADS_WAKE: Tick = 24;
 const STRIDES_PER_VAIN_SURVEY: Tick = 2;
@@ -33,6 +38,9 @@ pub struct Polling {
     pub(super) unknown_ticks: Tick,
     /// A survey of this tick has found a sleeper at work.
     pub(super) has_found: bool,
+    /// Or a cold thread that has run at all.
+    pub(super) has_found_cold: bool,
+    found_at: Tick,
     /// When the surveys that were out of turn will have been paid for.
     repaid_at: Tick,
     waking_until: Tick,
@@ -59,8 +67,8 @@ pub(super) enum Outlook {
 impl Default for Polling {
     fn default() -> Self {
         Self {
-            surveys: Turns::new(32, 18),
-            dozing: Turns::new(32, 1),
+            surveys: Turns::new(32, SURVEY_READS),
+            dozing: Turns::new(32, 1).in_batches(14),
             light: Turns::new(128, 96),
             short_runs: ShortRuns::default(),
             search: Budget::new(7, 60 * MILLISECOND),
@@ -68,6 +76,8 @@ impl Default for Polling {
             outlook: Outlook::Quiet,
             unknown_ticks: 0,
             has_found: false,
+            has_found_cold: false,
+            found_at: 0,
             repaid_at: 0,
             waking_until: 0,
         }
@@ -76,6 +86,13 @@ impl Default for Polling {
 
 impl Polling {
     pub fn begin_tick(&mut self, tick: Tick) {
+        if std::mem::take(&mut self.has_found_cold) || self.has_found {
+            self.found_at = tick;
+        }
+        self.surveys.per_tick = match tick.saturating_sub(self.found_at) < IDLE_AFTER {
+            true => SURVEY_READS,
+            false => IDLE_SURVEY_READS,
+        };
         for turns in [&mut self.surveys, &mut self.dozing, &mut self.light] {
             turns.begin_tick(tick);
         }

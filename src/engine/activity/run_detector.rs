@@ -263,6 +263,7 @@ impl RunDetector {
         } else {
             self.unseen_ticks += 1;
         }
+        polling.has_found_cold |= self.hot.len() > were_hot;
         for &tid in passed.iter().chain(&self.hot[were_hot..]) {
             let Some(thread) = self.threads.get_mut(&tid) else {
                 continue;

@@ -148,13 +148,17 @@ fn a_thread_that_has_run_is_read_on_every_tick_for_two_seconds() {
 #[test]
 fn a_large_process_is_surveyed_in_turn_unless_a_thread_may_have_woken() {
     let (mut process, mut detector) = Process::settled_with(2000);
-    process.clock_reads = 0;
-    (0..1000).for_each(|_| drop(process.tick(&mut detector)));
-    assert!(
-        (60..85).contains(&process.clock_reads),
-        "{}",
+    let mut surveys = |process: &mut Process, waker_gap| {
+        process.clock_reads = 0;
+        for tick in 1..=1000 {
+            process.run_ns[100 + tick] += u64::from(tick % waker_gap == 0);
+            process.tick(&mut detector);
+        }
         process.clock_reads
-    );
+    };
+    let [while_waking, _, while_idle] = [50, 2000, 2000].map(|gap| surveys(&mut process, gap));
+    assert!((55..85).contains(&while_waking), "{while_waking}");
+    assert!((18..30).contains(&while_idle), "{while_idle}");
     (process.run_ns[7], process.is_suspicious) = (process.run_ns[7] + 4 * MILLISECOND, true);
     assert_eq!(process.tick(&mut detector), [7]);
     assert_eq!(

@@ -10,7 +10,11 @@ pub struct Turns {
     /// Up to this size, all of it is looked at on every tick.
     small: u32,
     /// Otherwise this much of it is.
-    per_tick: u32,
+    pub per_tick: u32,
+    /// Turns may be put off by so many ticks, to be taken together.
+    longest_delay: Tick,
+    /// The next tick that takes them, which may be this one.
+    batch_at: Tick,
     size: u32,
     last_size: u32,
     tick: Tick,
@@ -33,11 +37,21 @@ impl Turns {
         Self {
             small,
             per_tick,
+            longest_delay: 0,
+            batch_at: 0,
             size: 0,
             last_size: 0,
             tick: 0,
             stride: 1,
             random: fastrand::Rng::with_seed(small.into()),
+        }
+    }
+
+    /// The first look of a tick costs several times as much as the next, which finds the caches warm.
+    pub fn in_batches(self, longest_delay: Tick) -> Self {
+        Self {
+            longest_delay,
+            ..self
         }
     }
 
@@ -48,6 +62,13 @@ impl Turns {
             true => size.div_ceil(self.per_tick).min(LONGEST_STRIDE),
             false => 1,
         };
+        if tick > self.batch_at {
+            self.batch_at = tick.saturating_add(self.random.u32(..=self.delay()));
+        }
+    }
+
+    fn delay(&self) -> Tick {
+        self.longest_delay.min(self.stride / 4)
     }
 
     /// As it was at the tick before.
@@ -64,7 +85,8 @@ impl Turns {
     pub fn pass(&mut self, turn: Turn, size: u32) -> bool {
         let is_ahead =
             |at: Tick| (1..self.stride + self.stride / 2).contains(&at.wrapping_sub(self.tick));
-        let is_early = matches!(turn, Turn::At(at) if is_ahead(at));
+        let is_put_off = self.tick < self.batch_at && self.stride > 1;
+        let is_early = matches!(turn, Turn::At(at) if is_ahead(at) || is_put_off);
         self.size = self.size.saturating_add(if is_early { size } else { 0 });
         is_early
     }
@@ -82,7 +104,9 @@ impl Turns {
             _ => self.random.u32(..stride),
         };
         // The gaps vary, so that they don't keep step with periodic work.
-        let gap = self.random.u32(stride - stride / 2..=stride + stride / 2);
+        let gap = self
+            .random
+            .u32(stride - stride / 2..=stride + stride / 2 - self.delay());
         *turn = Turn::At(tick.saturating_add(if wait == 0 { gap } else { wait }));
         wait == 0
     }
@@ -94,18 +118,34 @@ mod tests {
 
     /// The mean number of looks in a tick, and the longest gap between two at one member.
     fn looks(members: usize) -> (usize, Tick) {
-        let (mut turns, mut all) = (Turns::new(32, 10), vec![(Turn::Now, 0); members]);
-        let (mut looks, mut longest) = (0, 0);
+        let (looks, longest, _) = simulate(Turns::new(32, 10), members);
+        (looks, longest)
+    }
+
+    /// The same, and the percentage of the ticks that have a look.
+    fn simulate(mut turns: Turns, members: usize) -> (usize, Tick, usize) {
+        let mut all = vec![(Turn::Now, 0); members];
+        let (mut looks, mut longest, mut busy_ticks) = (0, 0, 0);
         for tick in 0..3000 {
             turns.begin_tick(tick);
+            let before = looks;
             for (turn, last) in &mut all {
                 if turns.take(turn, 1) {
                     longest = longest.max(tick - std::mem::replace(last, tick));
                     looks += usize::from(tick >= 1000);
                 }
             }
+            busy_ticks += usize::from(looks > before);
         }
-        ((looks + 1000) / 2000, longest)
+        ((looks + 1000) / 2000, longest, busy_ticks / 20)
+    }
+
+    #[test]
+    fn batches_keep_the_rate_and_the_longest_gap() {
+        let batched = || Turns::new(32, 10).in_batches(14);
+        assert_eq!(simulate(batched(), 32), (32, 1, 100));
+        let (looks, longest, busy_share) = simulate(batched(), 2000);
+        assert!((19..=21).contains(&looks) && longest <= 150 && busy_share < 16);
     }
 
     #[test]

@@ -1,5 +1,6 @@
 //! The tree of processes and threads. Every change to it is announced as an observation.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -41,6 +42,8 @@ pub struct Job {
     pub pauses: Pauses,
     pub peers: Peers,
     pub wakes: Wakes,
+    /// The processes whose counters may have changed, in the order in which they ran.
+    pub stale_counters: VecDeque<Pid>,
     pub(super) polling: Polling,
     pub(super) runtimes: Runtimes,
     pub(super) processes: FxHashMap<Pid, Process>,
@@ -74,6 +77,7 @@ impl Job {
             has_command_ended: false,
             costs: Costs::default(),
             pauses: Pauses::default(),
+            stale_counters: VecDeque::new(),
             runtimes,
             processes: FxHashMap::default(),
             polling: Polling::default(),
@@ -345,6 +349,7 @@ impl Job {
     /// Forgets what the recorder has been told of costs, counters and runs: a new capture begins.
     pub fn begin_interval(&mut self) {
         (self.costs, self.pauses) = Default::default();
+        self.stale_counters = self.pids().into();
         for process in self.processes.values_mut() {
             process.counters.reset();
             (process.threads.values_mut()).for_each(|thread| thread.has_run = false);

@@ -11,7 +11,9 @@ use crate::sys::clock::MILLISECOND;
 /// A new thread's name is read again after these times: its creator may name it while it sleeps.
 const AGES: [u64; 2] = [20 * MILLISECOND, 500 * MILLISECOND];
 /// Of the others, one is read in so many ticks.
-const TICKS_PER_NAME: u32 = 8;
+const TICKS_PER_NAME: usize = 8;
+/// The first of a batch costs as much as the rest, which find the caches warm.
+const NAMES_PER_BATCH: usize = 16;
 
 #[derive(Default)]
 pub struct NameChecks {
@@ -19,7 +21,7 @@ pub struct NameChecks {
     newborn: [VecDeque<(Pid, u64)>; 2],
     /// Threads that are still to be read in this round.
     unread: Vec<Pid>,
-    ticks: u32,
+    ticks_to_batch: usize,
 }
 
 impl NameChecks {
@@ -29,11 +31,15 @@ impl NameChecks {
 
     /// Called once a tick, with the living threads as keys.
     pub fn due(&mut self, now: u64, living: &FxHashMap<Pid, Pid>) -> Vec<Pid> {
-        if self.unread.is_empty() {
-            self.unread.extend(living.keys());
+        let mut tids = Vec::new();
+        if self.ticks_to_batch == 0 {
+            if self.unread.is_empty() {
+                self.unread.extend(living.keys());
+            }
+            tids = (self.unread).split_off(self.unread.len().saturating_sub(NAMES_PER_BATCH));
+            self.ticks_to_batch = tids.len().max(1) * TICKS_PER_NAME;
         }
-        self.ticks = (self.ticks + 1) % TICKS_PER_NAME;
-        let mut tids = Vec::from_iter(self.unread.pop_if(|_| self.ticks == 0));
+        self.ticks_to_batch -= 1;
         for (round, age) in AGES.into_iter().enumerate() {
             while let Some(born) = self.newborn[round].pop_front_if(|born| born.1 + age <= now) {
                 if living.contains_key(&born.0) {

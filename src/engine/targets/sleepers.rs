@@ -1,7 +1,6 @@
 //! Which of a job's processes a tick attends to, and what is owed to those that it has passed over.
 
 use super::Job;
-use super::process::Thread;
 use crate::engine::activity::Changes;
 use crate::model::observation::{Stack, Wait};
 use crate::model::record::{StackEnd, State};
@@ -11,11 +10,17 @@ use crate::sys::clock;
 impl Job {
     /// The processes that this tick must ask for their changes. `runnable` counts the threads of the
     /// whole machine that are, the caller included.
-    pub fn begin_tick(&mut self, tick: Tick, runnable: impl FnOnce() -> Option<usize>) -> Vec<Pid> {
+    pub fn begin_tick(
+        &mut self,
+        tick: Tick,
+        runnable: impl FnOnce() -> Option<usize>,
+        has_made_no_call: impl Fn(Pid) -> bool,
+    ) -> Vec<Pid> {
         self.polling.begin_tick(tick);
         if self.polling.has_turns_of_surveys() {
-            let is_explained =
-                |job: &mut Self| runnable().is_some_and(|it| job.has_still_running(it - 1));
+            let is_explained = |job: &mut Self| {
+                runnable().is_some_and(|it| job.has_still_running(it - 1, has_made_no_call))
+            };
             if self.wakes.is_seeking_waker() || !is_explained(self) {
                 self.polling.suspect_wake(tick);
             }
@@ -42,10 +47,11 @@ impl Job {
     }
 
     /// Whether so many of the threads that were running still are.
-    fn has_still_running(&mut self, count: usize) -> bool {
+    fn has_still_running(&mut self, count: usize, has_made_no_call: impl Fn(Pid) -> bool) -> bool {
         let is_awake = |tid: &&Pid| {
             let process = self.pids.get(tid).and_then(|it| self.processes.get_mut(it));
-            (process.and_then(|it| it.threads.get_mut(tid))).is_some_and(Thread::is_awake)
+            (process.and_then(|it| it.threads.get_mut(tid)))
+                .is_some_and(|it| it.steady_run.is_on() && has_made_no_call(**tid) || it.is_awake())
         };
         let running = &self.running;
         count <= running.len() && running.iter().filter(is_awake).take(count).count() == count
