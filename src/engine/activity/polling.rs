@@ -68,7 +68,7 @@ impl Default for Polling {
     fn default() -> Self {
         Self {
             surveys: Turns::new(32, SURVEY_READS),
-            dozing: Turns::new(32, 1).in_batches(14),
+            dozing: Turns::new(32, 1).in_batches(8),
             light: Turns::new(128, 96),
             short_runs: ShortRuns::default(),
             search: Budget::new(7, 60 * MILLISECOND),

@@ -11,8 +11,8 @@ pub struct Turns {
     small: u32,
     /// Otherwise this much of it is.
     pub per_tick: u32,
-    /// Turns may be put off by so many ticks, to be taken together.
-    longest_delay: Tick,
+    /// Where a tick would take fewer turns, they are put off until it takes about so many.
+    batch_size: u32,
     /// The next tick that takes them, which may be this one.
     batch_at: Tick,
     size: u32,
@@ -37,7 +37,7 @@ impl Turns {
         Self {
             small,
             per_tick,
-            longest_delay: 0,
+            batch_size: 1,
             batch_at: 0,
             size: 0,
             last_size: 0,
@@ -48,11 +48,8 @@ impl Turns {
     }
 
     /// The first look of a tick costs several times as much as the next, which finds the caches warm.
-    pub fn in_batches(self, longest_delay: Tick) -> Self {
-        Self {
-            longest_delay,
-            ..self
-        }
+    pub fn in_batches(self, batch_size: u32) -> Self {
+        Self { batch_size, ..self }
     }
 
     pub fn begin_tick(&mut self, tick: Tick) {
@@ -63,12 +60,13 @@ impl Turns {
             false => 1,
         };
         if tick > self.batch_at {
-            self.batch_at = tick.saturating_add(self.random.u32(..=self.delay()));
+            self.batch_at = tick.saturating_add(self.random.u32(..=self.longest_delay()));
         }
     }
 
-    fn delay(&self) -> Tick {
-        self.longest_delay.min(self.stride / 4)
+    fn longest_delay(&self) -> Tick {
+        let ticks_per_batch = self.batch_size * self.stride / self.last_size.max(1);
+        (2 * ticks_per_batch.saturating_sub(1)).min(self.stride / 4)
     }
 
     /// As it was at the tick before.
@@ -106,7 +104,7 @@ impl Turns {
         // The gaps vary, so that they don't keep step with periodic work.
         let gap = self
             .random
-            .u32(stride - stride / 2..=stride + stride / 2 - self.delay());
+            .u32(stride - stride / 2..=stride + stride / 2 - self.longest_delay());
         *turn = Turn::At(tick.saturating_add(if wait == 0 { gap } else { wait }));
         wait == 0
     }
@@ -142,10 +140,10 @@ mod tests {
 
     #[test]
     fn batches_keep_the_rate_and_the_longest_gap() {
-        let batched = || Turns::new(32, 10).in_batches(14);
-        assert_eq!(simulate(batched(), 32), (32, 1, 100));
-        let (looks, longest, busy_share) = simulate(batched(), 2000);
-        assert!((19..=21).contains(&looks) && longest <= 150 && busy_share < 16);
+        let batched = |members| simulate(Turns::new(32, 1).in_batches(8), members);
+        assert_eq!(batched(32), (32, 1, 100));
+        assert!(matches!(batched(100), (1, ..=150, 10..16)));
+        assert_eq!(batched(2000), (20, 150, 100));
     }
 
     #[test]
