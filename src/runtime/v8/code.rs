@@ -26,8 +26,10 @@ const KIND_BITS: u64 = 15;
 const INLINING_SIZE: usize = 16;
 const DEEPEST_INLINING: usize = 64;
 const MOST_CACHED_BYTES: usize = 16 << 20;
-/// New code for the same function at the same address takes a collection and a compilation.
+/// New code for the same function at the same address takes a collection and a compilation. Young
+/// code is the likeliest to be replaced, so it is trusted for only a part of the age that it has shown.
 const TRUSTED_FOR: u64 = 250 * MILLISECOND;
+const TRUSTED_PART_OF_AGE: u64 = 16;
 
 pub struct Compiled {
     pub start: u64,
@@ -35,6 +37,9 @@ pub struct Compiled {
     header: u64,
     /// The addresses of its `Code`, and of that one's two tables.
     identity: [u64; 3],
+    /// After a collection, new code may get all of those addresses again.
+    optimisation_id: Option<i64>,
+    first_seen_at: u64,
     kind: Kind,
 }
 
@@ -61,6 +66,13 @@ fn identity(objects: &mut Objects, header: u64) -> Option<[u64; 3]> {
     Some([code, memory.word(code, at)?, memory.word(code, at + 8)?])
 }
 
+fn optimisation_id(objects: &mut Objects, [_, data, _]: [u64; 3]) -> Option<i64> {
+    objects.small_integer(
+        untagged(data)?,
+        ELEMENTS + 8 * objects.at.deopt_optimisation_id,
+    )
+}
+
 impl CodeCache {
     /// `expected` is the function of a frame that has called from there.
     pub fn get(
@@ -72,8 +84,9 @@ impl CodeCache {
     ) -> Option<Rc<Compiled>> {
         let known = self.known.range_mut(..=pc).next_back();
         if let Some((&start, (code, checked_at))) = known.filter(|it| pc < it.1.0.end) {
+            let age = *checked_at - code.first_seen_at;
             if expected.is_some_and(|it| code.function_id() == Some(it.id()))
-                && now < *checked_at + TRUSTED_FOR
+                && now <= *checked_at + (age / TRUSTED_PART_OF_AGE).min(TRUSTED_FOR)
             {
                 return Some(code.clone());
             }
@@ -83,6 +96,8 @@ impl CodeCache {
             if agrees
                 && identity(objects, code.header) == Some(code.identity)
                 && objects.memory.word(code.identity[0], CODE_START) == Some(start)
+                && (code.optimisation_id)
+                    .is_none_or(|it| optimisation_id(objects, code.identity) == Some(it))
             {
                 *checked_at = now;
                 return Some(code.clone());
@@ -95,7 +110,7 @@ impl CodeCache {
             self.missed_at = header.map_or(now, |_| self.missed_at);
             header
         })?;
-        let code = Rc::new(Compiled::read(objects, functions, (header, pc))?);
+        let code = Rc::new(Compiled::read(objects, functions, (header, pc), now)?);
         self.bytes += 1024
             + if let Kind::Optimised(_, positions, _) = &code.kind {
                 positions.size()
@@ -133,6 +148,7 @@ impl Compiled {
         objects: &mut Objects,
         functions: &mut Functions,
         (header, pc): (u64, u64),
+        now: u64,
     ) -> Option<Self> {
         let at = objects.at;
         let identity = identity(objects, header)?;
@@ -151,6 +167,10 @@ impl Compiled {
             end,
             header,
             identity,
+            optimisation_id: matches!(kind, Kind::Optimised(..))
+                .then(|| optimisation_id(objects, identity))
+                .flatten(),
+            first_seen_at: now,
             kind,
         })
     }

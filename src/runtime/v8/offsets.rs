@@ -45,6 +45,7 @@ pub struct Offsets {
     pub baseline_kind: u64,
     /// Places in the deoptimisation data.
     pub deopt_literals: u64,
+    pub deopt_optimisation_id: u64,
     pub deopt_shared: u64,
     pub deopt_inlinings: u64,
     pub types: Types,
@@ -133,6 +134,7 @@ impl Offsets {
             bytecode_data: constant("class_BytecodeArray__data")?,
             baseline_kind: constant("CodeKindBaseline")?,
             deopt_literals: constant("DeoptimizationDataLiteralArrayIndex")?,
+            deopt_optimisation_id: constant("DeoptimizationDataOptimizationIdIndex")?,
             deopt_shared: constant(
                 "DeoptimizationDataSharedFunctionInfoIndex|DeoptimizationDataWrappedSharedFunctionInfoIndex",
             )?,
