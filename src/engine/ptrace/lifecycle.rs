@@ -64,6 +64,8 @@ pub struct State {
     repeats: u8,
     /// A result that a later stop may show again, and that is then no news.
     judged: Option<Call>,
+    /// Its latest call was seen to return before any interrupt was sent.
+    has_returned_alone: bool,
 }
 
 /// How a call was let into the kernel.
@@ -163,7 +165,7 @@ impl State {
         };
         let is_followed = self.is_followed();
         if !is_followed {
-            self.inside = None;
+            (self.inside, self.has_returned_alone) = (None, false);
         }
         Actions {
             edit,
@@ -234,6 +236,10 @@ impl State {
         was_interrupted: bool,
         facts: &mut impl Facts,
     ) -> (Option<Edit>, Option<(DisturbanceKind, Call)>) {
+        // The signal that did it, if any, has yet to be reported.
+        if event == Event::Trap && self.has_returned_alone {
+            return (None, None);
+        }
         let failed = (facts.interrupted_call()).filter(|call| !can_restart(call));
         let failed = failed.map(|call| (call, None));
         let short = || (facts.short_transfer()).map(|(call, how)| (call, Some(how)));
@@ -264,9 +270,15 @@ impl State {
     }
 
     fn at_call(&mut self, was_interrupted: bool, facts: &mut impl Facts) -> Option<Edit> {
+        self.has_returned_alone = false;
         let (seen, may_be_entry) = facts.call()?;
         match self.inside.take() {
-            Some((entered, how)) => self.at_exit(entered, how, seen.result),
+            Some((entered, how)) => {
+                let edit = self.at_exit(entered, how, seen.result);
+                self.has_returned_alone =
+                    how == Entered::Plainly && !was_interrupted && !self.is_interrupted;
+                edit
+            }
             None if may_be_entry => self.at_entry(seen, was_interrupted, facts),
             None => None,
         }

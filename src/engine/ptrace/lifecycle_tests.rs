@@ -271,6 +271,23 @@ fn what_cannot_be_undone_is_reported_once_and_only_if_tracing_did_it() {
 }
 
 #[test]
+fn a_stop_is_not_blamed_for_a_transfer_that_had_returned_before_it() {
+    let by_signal = Some(DisturbanceKind::CutByIgnoredSignal);
+    for (signal, expected) in [(libc::SIGTERM, None), (IGNORED, by_signal)] {
+        let (mut state, mut thread) = (guarded(true), thread_in(libc::SYS_write, Limit::Forever));
+        thread.shortfall = Some(Shortfall::Final);
+        for at in [At::Entry, At::Exit(SHORT)] {
+            thread.at = at;
+            state.on(Call, &mut thread);
+        }
+        state.is_interrupted = true;
+        let reported =
+            [Trap, Signal(signal)].map(|it| Some(state.on(it, &mut thread).disturbance?.0));
+        assert_eq!(reported, [None, expected]);
+    }
+}
+
+#[test]
 fn in_any_order_each_stop_has_one_release_and_no_timeout_is_early() {
     use prop::sample::select;
     let events = [Trap, Call, Call, Fork, Exec, GroupStop(libc::SIGTSTP)];
