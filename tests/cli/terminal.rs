@@ -93,9 +93,10 @@ fn input_ctrl_z_fg_and_ctrl_c_work_as_without_the_sampler() {
             .enter(&format!("$SAMPLER run {options} -- {counter}\n"), "pid ")
             .parse()
             .unwrap();
-        wait_until("the time is up", || {
-            options != "-d 0.1" || lab.path("flamegraph.svg").exists()
-        });
+        if options == "-d 0.1" {
+            // Otherwise the summary could land in the middle of the command's answer.
+            terminal.enter("", "flamegraph.svg");
+        }
         terminal.enter("hello\n", "HELLO");
         terminal.enter("\x1a", "Stopped");
         assert!("tT".contains(&status_field(pid, "State")));
