@@ -28,7 +28,7 @@ impl Ticker {
             run_queue: RunQueue::open(),
             counters: Budget::new(1000, MILLISECOND),
             next_counters_at: 0,
-            titles: Budget::of_cpu_time(200, 50 * MILLISECOND),
+            titles: Budget::new(200, 50 * MILLISECOND),
             cpu_limits: CpuLimits::default(),
         }
     }
@@ -51,12 +51,12 @@ impl Ticker {
         let may_have_new_owners = !changed.is_empty() || process.locks.is_incomplete();
         if !changed.is_empty() {
             let has_only_computed = changed.iter().all(|tid| {
-                let is_steady = (process.threads.get(tid)).is_some_and(|it| it.steady_run.is_on());
-                is_steady && backend.has_made_no_call(*tid)
+                let thread = process.threads.get(tid);
+                thread.is_some_and(|it| it.steady_run.goes_on(|| backend.has_made_no_call(*tid)))
             });
-            let is_queued = process.counters.is_stale();
+            let is_listed = process.counters.is_stale();
             process.counters.note_run(has_only_computed);
-            job.stale_counters.extend((!is_queued).then_some(pid));
+            job.stale_counters.extend((!is_listed).then_some(pid));
             job.peers.note_run(pid);
         }
         for (place, &tid) in changed.iter().enumerate() {
@@ -104,7 +104,7 @@ impl Ticker {
         Some(())
     }
 
-    /// Reads those that are most out of date, as far as the budget goes.
+    /// Reads them in the order in which they went stale, as far as the budget goes.
     pub fn read_counters(&mut self, job: &mut Job, now: u64) {
         if now < self.next_counters_at {
             return;

@@ -3,6 +3,8 @@
 use super::clock;
 
 /// Credit that grows with time and is spent by work.
+///
+/// Work is not charged for its waits for a CPU, since one of them could use up the credit of minutes.
 #[derive(Clone, Copy)]
 pub struct Budget {
     /// One part in so many of the time that passes may be spent.
@@ -10,8 +12,6 @@ pub struct Budget {
     burst_ns: u64,
     /// When all that was spent will have been earned.
     repaid_at: u64,
-    /// Measures the work.
-    clock: fn() -> u64,
 }
 
 impl Budget {
@@ -20,16 +20,6 @@ impl Budget {
             parts,
             burst_ns,
             repaid_at: 0,
-            clock: clock::now,
-        }
-    }
-
-    /// At two more system calls each time, work is not charged for its waits for a CPU. That matters
-    /// where one such wait would use up the credit of seconds.
-    pub fn of_cpu_time(parts: u64, burst_ns: u64) -> Self {
-        Self {
-            clock: clock::own_thread_cpu,
-            ..Self::new(parts, burst_ns)
         }
     }
 
@@ -39,9 +29,26 @@ impl Budget {
         if self.repaid_at > began + self.burst_ns * self.parts {
             return None;
         }
-        let (before, result) = ((self.clock)(), work());
-        let cost = (self.clock)().saturating_sub(before);
+        let (before, result) = (clock::own_thread_cpu(), work());
+        let cost = clock::own_thread_cpu().saturating_sub(before);
         self.repaid_at = self.repaid_at.max(began) + cost * self.parts;
         Some(result)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::sys::clock::MILLISECOND;
+
+    #[test]
+    fn work_is_charged_for_running_and_not_for_waiting() {
+        let mut budget = Budget::new(10_000, 20 * MILLISECOND);
+        budget.spend(|| std::thread::sleep(Duration::from_millis(50)));
+        let until = clock::own_thread_cpu() + 50 * MILLISECOND;
+        let compute = || while clock::own_thread_cpu() < until {};
+        assert_eq!([(); 2].map(|()| budget.spend(compute)), [Some(()), None]);
     }
 }

@@ -25,9 +25,9 @@ impl SteadyRun {
         self.until = 0;
     }
 
-    /// Whether it was running at its latest look, with no fault since the one before.
-    pub fn is_on(&self) -> bool {
-        self.until != 0
+    /// Whether it was running at its latest look, with no fault since the one before and no call since.
+    pub fn goes_on(&self, has_made_no_call: impl FnOnce() -> bool) -> bool {
+        self.until != 0 && has_made_no_call()
     }
 
     /// The CPU that it was last seen on, if that look will do for a thread that has made no call.

@@ -94,7 +94,7 @@ struct Unfound {
 
 impl Peers {
     pub fn new(is_once: bool) -> Self {
-        let budget = Budget::of_cpu_time(if is_once { 0 } else { PARTS }, BURST);
+        let budget = Budget::new(if is_once { 0 } else { PARTS }, BURST);
         Self {
             searches: FxHashMap::default(),
             watchers: FxHashMap::default(),

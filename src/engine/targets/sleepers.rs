@@ -50,8 +50,9 @@ impl Job {
     fn has_still_running(&mut self, count: usize, has_made_no_call: impl Fn(Pid) -> bool) -> bool {
         let is_awake = |tid: &&Pid| {
             let process = self.pids.get(tid).and_then(|it| self.processes.get_mut(it));
-            (process.and_then(|it| it.threads.get_mut(tid)))
-                .is_some_and(|it| it.steady_run.is_on() && has_made_no_call(**tid) || it.is_awake())
+            (process.and_then(|it| it.threads.get_mut(tid))).is_some_and(|it| {
+                it.steady_run.goes_on(|| has_made_no_call(**tid)) || it.is_awake()
+            })
         };
         let running = &self.running;
         count <= running.len() && running.iter().filter(is_awake).take(count).count() == count

@@ -48,7 +48,7 @@ impl Ruby {
             bias,
             vm: None,
             symbols: None,
-            discovery: Budget::of_cpu_time(50, 20 * MILLISECOND),
+            discovery: Budget::new(50, 20 * MILLISECOND),
             threads: Threads {
                 by_tid: FxHashMap::default(),
                 budgets,
