@@ -85,7 +85,7 @@ pub fn run(
     if driver.job.settings.once {
         driver.job.ask_for_tasks();
     } else {
-        driver.count_unseen_runs(end);
+        driver.end_ticks(end);
     }
     driver.backend.finish(&mut driver.job);
     peer_search::send_wakes(&mut driver.job, Tick::MAX);
@@ -201,8 +201,11 @@ impl Driver {
         !orders.is_empty()
     }
 
-    /// The threads that ticks have passed over will get no further turn.
-    fn count_unseen_runs(&mut self, tick: Tick) {
+    /// Counts the periods and the threads that ticks have passed over, since no further one will.
+    fn end_ticks(&mut self, tick: Tick) {
+        if self.job.paused_at.is_none() {
+            self.job.costs.missed_ticks += u64::from(self.job.schedule.miss_until(tick));
+        }
         for (place, tid) in self.job.tids().into_iter().enumerate() {
             self.job.count_last_unseen_run(tid, tick);
             if place % THREADS_PER_PUMP == THREADS_PER_PUMP - 1 {
@@ -213,7 +216,7 @@ impl Driver {
 
     fn pause(&mut self) {
         let tick = self.job.schedule.tick_at(clock::now());
-        self.count_unseen_runs(tick);
+        self.end_ticks(tick);
         self.job.paused_at = Some(self.job.elapsed());
         self.job.channel.send(Observation::Paused(tick));
         for tid in self.job.tids() {

@@ -1,6 +1,9 @@
 //! A recording is kept whatever happens to its place, and an empty one is never a silent success.
 
 use std::fs;
+use std::time::Duration;
+
+use nix::sys::signal::Signal;
 
 use crate::lab::{Lab, wait_until};
 
@@ -80,4 +83,23 @@ fn a_long_recording_with_no_samples_is_named_even_when_quiet() {
     let lab = Lab::new();
     let done = lab.sampler("run -q --paused -o a.folded -- sleep 0.5");
     done.says("holds no samples");
+}
+
+#[test]
+fn ticks_that_are_missed_at_the_end_are_counted() {
+    let lab = Lab::new();
+    let target = lab.start_ready(&[&lab.build("cost/crowd", &[]), "1", "0", "600"]);
+    let pid = target.pid().to_string();
+    let options = "-d 1 -o out.folded --stats stats.json".split(' ');
+    let words = Vec::from_iter(["sampler", "attach", "-p", &pid].into_iter().chain(options));
+    let mut sampler = lab.start(&words);
+    let has_header = || fs::metadata(lab.path("out.sampler")).is_ok_and(|it| it.len() > 0);
+    wait_until("it records", || target.is_traced() && has_header());
+    sampler.signal(Signal::SIGSTOP);
+    std::thread::sleep(Duration::from_secs(1));
+    sampler.signal(Signal::SIGCONT);
+    assert!(sampler.wait().success());
+    let stats = lab.json("stats.json");
+    let [ticks, missed] = ["ticks", "missed_ticks"].map(|key| stats[key].as_u64().unwrap());
+    assert_eq!(ticks + missed, 100, "{stats}");
 }

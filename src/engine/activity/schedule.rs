@@ -66,6 +66,11 @@ impl Schedule {
         (tick, missed)
     }
 
+    /// The periods before `tick` that have had no tick, and now never will.
+    pub fn miss_until(&mut self, tick: Tick) -> u32 {
+        tick.saturating_sub(std::mem::replace(&mut self.next, tick))
+    }
+
     pub fn skip_to(&mut self, tick: Tick) {
         self.next = tick;
         self.fires_at = self.time_of(tick) + self.random.u64(..self.period);
