@@ -37,10 +37,10 @@ pub struct Polling {
     /// At how many ticks so far that was `Unknown`.
     pub(super) unknown_ticks: Tick,
     /// A survey of this tick has found a sleeper at work.
-    pub(super) has_found: bool,
-    /// Or a cold thread that has run at all.
-    pub(super) has_found_cold: bool,
+    has_found: bool,
+    /// When a survey last found that, or a cold thread that had run at all.
     found_at: Tick,
+    tick: Tick,
     /// When the surveys that were out of turn will have been paid for.
     repaid_at: Tick,
     waking_until: Tick,
@@ -76,8 +76,8 @@ impl Default for Polling {
             outlook: Outlook::Quiet,
             unknown_ticks: 0,
             has_found: false,
-            has_found_cold: false,
             found_at: 0,
+            tick: 0,
             repaid_at: 0,
             waking_until: 0,
         }
@@ -86,9 +86,7 @@ impl Default for Polling {
 
 impl Polling {
     pub fn begin_tick(&mut self, tick: Tick) {
-        if std::mem::take(&mut self.has_found_cold) || self.has_found {
-            self.found_at = tick;
-        }
+        self.tick = tick;
         self.surveys.per_tick = match tick.saturating_sub(self.found_at) < IDLE_AFTER {
             true => SURVEY_READS,
             false => IDLE_SURVEY_READS,
@@ -103,6 +101,12 @@ impl Polling {
             }
             self.waking_until = tick.saturating_add(STRIDES_AFTER_FIND * self.surveys.stride());
         }
+    }
+
+    /// A survey has found a sleeper that has run, for long enough to be caught or not.
+    pub(super) fn note_found(&mut self, has_worked: bool) {
+        self.found_at = self.tick;
+        self.has_found |= has_worked;
     }
 
     pub fn has_turns_of_surveys(&self) -> bool {
@@ -138,7 +142,7 @@ impl Polling {
     ) -> Tick {
         let unseen = thread.take_unseen(period_ns);
         let (ran_ns, sampled_ns) = thread.take_run(clock::now(), is_owed_sample);
-        if thread.load() != Load::Light || self.light.last_size() <= FEW_LIGHT {
+        if thread.load() != Load::Light || self.light.size() <= FEW_LIGHT {
             return unseen;
         }
         let counted_ns = sampled_ns + u64::from(unseen) * period_ns;
@@ -146,7 +150,7 @@ impl Polling {
     }
 
     pub(super) fn misses_short_runs(&self) -> bool {
-        self.light.last_size() > FEW_LIGHT && self.short_runs.is_owed()
+        self.light.size() > FEW_LIGHT && self.short_runs.is_owed()
     }
 
     /// The mean number of ticks between two looks at the threads that are looked at least.

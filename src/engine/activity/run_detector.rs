@@ -263,7 +263,9 @@ impl RunDetector {
         } else {
             self.unseen_ticks += 1;
         }
-        polling.has_found_cold |= self.hot.len() > were_hot;
+        if self.hot.len() > were_hot {
+            polling.note_found(false);
+        }
         for &tid in passed.iter().chain(&self.hot[were_hot..]) {
             let Some(thread) = self.threads.get_mut(&tid) else {
                 continue;
@@ -275,7 +277,9 @@ impl RunDetector {
                 Load::Light => polling.light.stride() == 1,
                 Load::Heavy => true,
             };
-            polling.has_found |= (is_new || is_due) && thread.has_worked();
+            if (is_new || is_due) && thread.has_worked() {
+                polling.note_found(true);
+            }
             due.extend(is_due.then_some(tid));
         }
     }
@@ -298,10 +302,12 @@ impl RunDetector {
             return true;
         }
         let is_unexplained = |detector: &Self| clock - detector.known_ns > detector.unseen_ns;
-        let mut hot = self.hot.clone();
-        hot.sort_by_key(|tid| self.threads.get(tid).is_some_and(|it| it.is_running));
-        while let Some(tid) = hot.pop().filter(|_| is_unexplained(self)) {
-            self.read(&[tid], now, clocks);
+        if is_unexplained(self) {
+            let mut hot = self.hot.clone();
+            hot.sort_by_key(|tid| self.threads.get(tid).is_some_and(|it| it.is_running));
+            while let Some(tid) = hot.pop().filter(|_| is_unexplained(self)) {
+                self.read(&[tid], now, clocks);
+            }
         }
         if is_unexplained(self) {
             if self.is_in_doubt || self.unread.is_empty() {

@@ -26,15 +26,15 @@ impl ShortRuns {
     /// The ticks to count for what one thread has done since its last look. Fractions go by chance.
     pub fn make_up(&mut self, ran_ns: u64, counted_ns: u64, period_ns: u64) -> Tick {
         let (period, most) = (period_ns as i64, REMEMBERED * period_ns as i64);
-        let ran_ns = ran_ns.min(most as u64);
-        let counted = counted_ns.min(most as u64) as i64;
-        self.owed_ns =
-            (self.owed_ns + (ran_ns - ran_ns / FORGIVEN) as i64 - counted).clamp(-most, most);
-        if counted > 0 || self.owed_ns < TOLERATED * period {
-            return 0;
-        }
-        let ticks = (ran_ns + fastrand::u64(..period_ns)) / period_ns;
-        self.owed_ns -= ticks as i64 * period;
+        let owed_ns = (self
+            .owed_ns
+            .saturating_add_unsigned(ran_ns - ran_ns / FORGIVEN))
+        .saturating_sub_unsigned(counted_ns);
+        let ticks = match counted_ns == 0 && owed_ns >= TOLERATED * period {
+            true => ran_ns.saturating_add(fastrand::u64(..period_ns)) / period_ns,
+            false => 0,
+        };
+        self.owed_ns = (owed_ns.saturating_sub_unsigned(ticks * period_ns)).clamp(-most, most);
         ticks as Tick
     }
 }
@@ -44,6 +44,11 @@ mod tests {
     use super::*;
 
     const PERIOD: u64 = 10_000_000;
+
+    #[test]
+    fn a_long_wait_for_a_cpu_is_made_up_whole() {
+        assert_eq!(ShortRuns::default().make_up(500 * PERIOD, 0, PERIOD), 500);
+    }
 
     #[test]
     fn runs_are_made_up_only_as_far_as_samples_miss_them() {

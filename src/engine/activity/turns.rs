@@ -69,9 +69,9 @@ impl Turns {
         (2 * ticks_per_batch.saturating_sub(1)).min(self.stride / 4)
     }
 
-    /// As it was at the tick before.
-    pub fn last_size(&self) -> u32 {
-        self.last_size
+    /// As it was at the tick before, unless it has been seen to grow since.
+    pub fn size(&self) -> u32 {
+        self.last_size.max(self.size)
     }
 
     /// The mean number of ticks from one turn to the next.
