@@ -1,6 +1,7 @@
 //! Runs the `sampler` binary on real processes.
 
 mod capture;
+mod command_lines;
 mod continuous;
 mod cost;
 mod debuginfod;

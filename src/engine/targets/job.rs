@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::name_checks::NameChecks;
 use super::process::{Process, Thread};
 use super::snapshots::{SampleRequest, Snapshots};
+use super::thread_names::NameChecks;
 use crate::arch::{self, Call};
 use crate::engine::activity::{Account, Pauses, Polling, Rest, Schedule};
 use crate::engine::blocked::Wakes;
@@ -55,7 +55,7 @@ pub struct Job {
     pub(super) running: FxHashSet<Pid>,
     maps_reader: MapsReader,
     prewalker: Box<dyn Prewalker>,
-    name_checks: NameChecks,
+    pub(super) name_checks: NameChecks,
     warned: FxHashSet<&'static str>,
 }
 
@@ -353,47 +353,6 @@ impl Job {
         for process in self.processes.values_mut() {
             process.counters.reset();
             (process.threads.values_mut()).for_each(|thread| thread.has_run = false);
-        }
-    }
-
-    /// Reads the names that are due, of threads that are asleep.
-    pub fn check_names(&mut self, now: u64) {
-        for tid in self.name_checks.due(now, &self.pids) {
-            if let Some(thread) = self.thread(tid).filter(|it| !it.snapshots.is_running())
-                && let task = thread.files.task
-                && let Ok(stat) = task.stat()
-            {
-                self.read_runtime_name(task);
-                self.rename_in_retrospect(tid, &stat.name);
-            }
-        }
-    }
-
-    /// Takes the kernel's name, unless a runtime has one for the thread. Returns whether that is new.
-    pub fn rename(&mut self, tid: Pid, name: &str) -> bool {
-        let Some(process) = self.process_of(tid) else {
-            return false;
-        };
-        let name = process.runtime.thread_name(tid).unwrap_or(name);
-        let Some(thread) = process.threads.get_mut(&tid).filter(|it| it.name != name) else {
-            return false;
-        };
-        let name = name.to_owned();
-        thread.name.clone_from(&name);
-        self.channel.send(Observation::ThreadRenamed { tid, name });
-        true
-    }
-
-    /// A sleeping thread that another names has no new snapshot, so its last one gets the name.
-    pub fn rename_in_retrospect(&mut self, tid: Pid, name: &str) {
-        let sleeper = self
-            .thread(tid)
-            .filter(|thread| !thread.snapshots.is_running());
-        let latest = sleeper.and_then(|thread| thread.snapshots.latest().cloned());
-        if self.rename(tid, name)
-            && let Some((since, wait)) = latest
-        {
-            self.snapshot(tid, since, wait, Stack::Unchanged);
         }
     }
 

@@ -1,13 +1,13 @@
 //! The job → process → thread tree: who is in it, and why someone is refused.
 
 mod job;
-mod name_checks;
 mod process;
 pub mod refusal;
 mod runtime;
 mod selection;
 mod sleepers;
 mod snapshots;
+mod thread_names;
 mod titles;
 
 pub(super) use job::Job;
