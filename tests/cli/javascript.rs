@@ -83,6 +83,24 @@ fn collecting_and_deoptimising_never_give_a_wrong_stack() {
 
 #[test]
 #[ignore = "needs each version of Node"]
+fn a_handler_of_bytecodes_is_never_shown_as_its_functions_caller() {
+    let lab = Lab::new();
+    lab.write(
+        "sum.js",
+        "function sum(o) { let n = ''; for (const k in o) n = o[k].length + k; return n }
+        const o = { ...Array(200).fill('x') }
+        for (const end = Date.now() + 2000; Date.now() < end; ) sum(o)",
+    );
+    for node in versions_of("node") {
+        let (stacks, _) = lab.record("-r 2000", &format!("{node} --jitless sum.js"));
+        let folded = lab.read("out.folded");
+        assert!(stacks.count(&["sum (sum.js)"]) > 1000, "{node}: {folded}");
+        assert!(!folded.contains("Handler;sum ("), "{node}: {folded}");
+    }
+}
+
+#[test]
+#[ignore = "needs each version of Node"]
 fn a_blocked_event_loop_names_its_call() {
     let lab = Lab::new();
     lab.write(

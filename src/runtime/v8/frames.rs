@@ -25,6 +25,8 @@ const OFFSET_SLOT: u64 = 40;
 const TARGET_SLOT: u64 = 24;
 /// Code with no frame pushes no more words than this.
 const MOST_PUSHED: usize = 8;
+/// Of an interpreted frame, so many words are searched for its end.
+const MOST_REGISTERS: usize = 1024;
 const LARGEST_FRAME: u64 = 1 << 16;
 /// In blocks.
 const MOST_REFETCHED: usize = 24;
@@ -279,9 +281,17 @@ impl Walker<'_, '_> {
         if code.is_none() && function.is_none() {
             return Ok(frame);
         }
-        let is_builtins =
-            function.is_none() || self.offset(&frame).is_some() && self.bytecode(&frame).is_some();
-        let slots = (frame.sp..frame.fp).step_by(8).take(MOST_PUSHED);
+        let is_interpreted =
+            function.is_some() && self.offset(&frame).is_some() && self.bytecode(&frame).is_some();
+        let is_builtins = function.is_none() || is_interpreted;
+        // A handler gives up its frame pointer before its stack, where old return addresses lie. Its
+        // own is the first past the interpreter's registers, which hold only objects and integers.
+        let words = frame.fp.saturating_sub(frame.sp) / 8;
+        let slots = match is_interpreted {
+            true => Vec::from_iter((0..words).rev().take(MOST_REGISTERS)),
+            false => Vec::from_iter((0..words).take(MOST_PUSHED)),
+        };
+        let slots = slots.into_iter().map(|word| frame.sp + 8 * word);
         let pushed =
             Vec::from_iter(slots.filter_map(|at| Some((self.objects.memory.word(at, 0)?, at + 8))));
         let in_register = registers.get(RETURN_ADDRESS).map(|pc| (pc, frame.sp));
