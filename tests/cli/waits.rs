@@ -311,6 +311,19 @@ fn time_in_many_processes_is_not_put_down_to_one() {
 }
 
 #[test]
+fn sleeps_that_are_long_only_together_are_a_finding() {
+    let lab = Lab::new();
+    let tests =
+        String::from_iter((0..20).map(|it| format!("void test{it}() {{ usleep(60000); }}")));
+    let calls = String::from_iter((0..20).map(|it| format!("test{it}();")));
+    let source = format!("#include <unistd.h>\n{tests} int main() {{ {calls} }}");
+    lab.write("suite.c", source);
+    lab.run(&["cc", "suite.c", "-o", "suite"]).ok();
+    lab.record("", "./suite");
+    assert_finds(&lab, "sleep", " functions, of which test");
+}
+
+#[test]
 fn waiting_for_a_cpu_is_told_from_running() {
     let lab = Lab::new();
     let (stacks, done) = lab.record("--mode cpu", &lab.build("waits/starved", &[]));

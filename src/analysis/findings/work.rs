@@ -198,9 +198,37 @@ impl Evidence<'_, '_> {
                 by_function.entry(key).or_default().push(step);
             }
         }
-        let findings = by_function.iter();
-        (findings.filter_map(|((function, _), steps)| self.function_finding(function, steps)))
-            .collect()
+        let mut findings = Vec::new();
+        let mut small_waits = IndexMap::<String, IndexMap<&str, u64>>::new();
+        for ((function, is_running), steps) in &by_function {
+            match self.function_finding(function, steps) {
+                Some(finding) => findings.push(finding),
+                None if *is_running => {}
+                None => {
+                    for step in steps {
+                        let wait = self.graph.describe_alike(self.graph.span(step.place));
+                        let times = small_waits.entry(wait).or_default();
+                        *times.entry(function).or_default() += step.ticks.len() as u64;
+                    }
+                }
+            }
+        }
+        let waits = small_waits.iter();
+        findings.extend(waits.filter_map(|(wait, times)| self.spread_wait(wait, times)));
+        findings
+    }
+
+    /// A wait that is long only in its sum over many functions, as a test suite's sleeps are.
+    fn spread_wait(&self, wait: &str, times: &IndexMap<&str, u64>) -> Option<Finding> {
+        let (function, longest) = times.iter().max_by_key(|it| it.1)?;
+        let total = times.values().sum();
+        let text = format!(
+            "the critical path waits {} on {wait} in {}, of which {function} has the most, {}",
+            self.share(total),
+            counted(times.len() as u64, "function"),
+            self.time(*longest)
+        );
+        self.finding(Kind::Sleep, total, Some(function), text)
     }
 
     fn function_finding(&self, function: &str, steps: &[&Step]) -> Option<Finding> {
