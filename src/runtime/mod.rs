@@ -28,7 +28,8 @@ use rustc_hash::FxHashMap;
 
 pub use self::memory::ProcessMemory;
 pub use self::own_code::{
-    is_entry_point, is_of_c_library, is_own, is_top_level, own_function, synchronous_call,
+    is_entry_point, is_of_c_library, is_own, is_top_level, own_function, runtime_wait,
+    synchronous_call,
 };
 pub use self::view::{FrameFilter, Frames, Part, Shown};
 use crate::binary::{Binary, RawSymbols};
@@ -55,10 +56,18 @@ struct Runtime {
     role: fn(&str) -> NativeRole,
     /// Whether a source file is a library's.
     is_library: fn(&str) -> bool,
+    /// What a thread waits for when this is its innermost function, where its system call doesn't say.
+    wait_in: fn(&str) -> Option<RuntimeWait>,
     /// What its functions' names begin with in a perf map.
     perf_map_prefix: Option<&'static str>,
     /// Its compiled code keeps the interpreter's frames, so it needs no names of its own.
     jit_is_plumbing: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum RuntimeWait {
+    Sleep,
+    Lock,
 }
 
 #[derive(Clone, Copy, PartialEq)]

@@ -1,6 +1,6 @@
 //! Tells the functions that a program's author would recognise from those of its language's runtime.
 
-use super::runtime_of;
+use super::{RuntimeWait, runtime_of};
 use crate::model::record::{Module, ModuleKind, Node};
 use crate::model::recording::Recording;
 use crate::model::runtime::Language;
@@ -160,6 +160,13 @@ pub fn own_function(recording: &Recording, innermost: u32) -> Option<String> {
         .or_else(|| name_of(in_runtime().next()?))
         .or_else(|| all().find_map(own_in))
         .or_else(|| name_of(all().next()?))
+}
+
+/// What the innermost of a runtime's frames says of a blocked thread's wait.
+pub fn runtime_wait(recording: &Recording, innermost: u32) -> Option<RuntimeWait> {
+    let node = runtime_frames(recording, innermost).next()?;
+    let runtime = runtime_of(recording.module(node).language())?;
+    (runtime.wait_in)(&recording.symbols(node).last()?.name)
 }
 
 /// Innermost first, without stubs.

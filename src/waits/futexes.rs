@@ -216,6 +216,16 @@ impl<'a> WaitGraph<'a> {
         (is_alive && usual != span.thread).then_some((usual, false))
     }
 
+    /// Whether its timeout is what ends a wait on a futex. Of a thread's last wait that is unknown,
+    /// since the end of its process may have.
+    pub fn times_out(&self, span: &Span, moment: &mut Moment) -> bool {
+        let is_main = self.family.main_thread(self.process_id(span.thread)) == Some(span.thread);
+        self.recording.activity(span).lock.is_some()
+            && self.awaited(span).is_some_and(|it| it.has_timeout)
+            && (is_main || !self.is_last(span))
+            && self.wake(span, moment).is_none()
+    }
+
     /// What ended the wait, if it was not its timeout.
     pub(super) fn wake(&self, span: &Span, moment: &mut Moment) -> Option<&Wake> {
         let wakes = self.futexes.wakes.get(&span.thread)?;

@@ -160,3 +160,14 @@ fn idle_threads_are_read_without_a_stop() {
         (stacks.total(), 0)
     );
 }
+
+#[test]
+#[ignore = "needs each version of Java"]
+fn a_sleep_is_a_finding_and_so_is_a_monitor_that_is_held_through_one() {
+    let lab = compiled(&["Naps"]);
+    for java in versions_of("java") {
+        let (_, done) = lab.record("", &format!("{java} Naps"));
+        done.says("in Naps.backOff, on futex")
+            .says("in Naps.save for the lock");
+    }
+}

@@ -123,3 +123,20 @@ fn a_ractor_and_a_thread_that_follows_another_have_their_own_frames() {
         }
     }
 }
+
+#[test]
+#[ignore = "needs each version of Ruby"]
+fn the_waiters_for_a_mutex_make_one_finding() {
+    let lab = Lab::new();
+    lab.write(
+        "save.rb",
+        "LOCK = Mutex.new
+        def save = LOCK.synchronize { sleep 0.5 }
+        4.times.map { Thread.new { save } }.each(&:join)",
+    );
+    for ruby in rubies() {
+        let (_, done) = lab.record("", &format!("{ruby} save.rb"));
+        done.says(" threads wait ")
+            .says("in save (save.rb) for a lock");
+    }
+}

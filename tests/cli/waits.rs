@@ -324,6 +324,20 @@ fn sleeps_that_are_long_only_together_are_a_finding() {
 }
 
 #[test]
+fn a_futex_that_times_out_holds_up_a_job() {
+    let lab = Lab::new();
+    lab.write(
+        "ready.c",
+        "#include <semaphore.h>\n#include <time.h>\nsem_t ready;
+        void await_ready() { sem_timedwait(&ready, &(struct timespec){time(0) + 2}); }
+        int main() { sem_init(&ready, 0, 0); await_ready(); }",
+    );
+    lab.run(&["cc", "-pthread", "ready.c", "-o", "ready"]).ok();
+    lab.record("", "./ready");
+    assert_finds(&lab, "sleep", "in await_ready, on futex");
+}
+
+#[test]
 fn waiting_for_a_cpu_is_told_from_running() {
     let lab = Lab::new();
     let (stacks, done) = lab.record("--mode cpu", &lab.build("waits/starved", &[]));

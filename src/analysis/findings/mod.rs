@@ -17,7 +17,7 @@ use crate::model::Tick;
 use crate::model::recording::Span;
 use crate::model::words::{duration, shortened};
 use crate::profile::Profile;
-use crate::runtime::own_function;
+use crate::runtime::{RuntimeWait, own_function, runtime_wait};
 use crate::waits::{Moment, WaitGraph};
 
 const MOST_FINDINGS: usize = 3;
@@ -55,11 +55,13 @@ pub enum Kind {
 }
 
 /// One recording, and the part of it that is looked at.
+#[derive(Clone)]
 struct Evidence<'g, 'a> {
     graph: &'g WaitGraph<'a>,
     window: Range<Tick>,
     /// By node.
     functions: RefCell<FxHashMap<u32, Option<Rc<str>>>>,
+    runtime_waits: RefCell<FxHashMap<u32, Option<RuntimeWait>>>,
 }
 
 /// Only `--from` and `--to` narrow them: a cause may lie in what another filter hides.
@@ -122,6 +124,7 @@ impl<'g, 'a> Evidence<'g, 'a> {
             graph,
             window: window.start..window.end.min(graph.recording.ticks),
             functions: RefCell::default(),
+            runtime_waits: RefCell::default(),
         }
     }
 
@@ -154,6 +157,12 @@ impl<'g, 'a> Evidence<'g, 'a> {
             .entry(span.node)
             .or_insert_with(find)
             .clone()
+    }
+
+    fn waits_in(&self, span: &Span, wait: RuntimeWait) -> bool {
+        let find = || runtime_wait(self.graph.recording, span.node);
+        let mut known = self.runtime_waits.borrow_mut();
+        *known.entry(span.node).or_insert_with(find) == Some(wait)
     }
 
     fn who(&self, thread: u32, tick: Tick) -> String {

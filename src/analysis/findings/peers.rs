@@ -10,6 +10,7 @@ use crate::model::Tick;
 use crate::model::record::LockKind;
 use crate::model::recording::Span;
 use crate::model::waits::{FileWait, SocketRole};
+use crate::runtime::RuntimeWait;
 use crate::waits::{FutexUse, Link, Moment, Naming, Peer, Via};
 
 /// Beyond this, the findings rest on the earlier part of the recording.
@@ -106,9 +107,8 @@ impl<'a> Evidence<'_, 'a> {
             .saturating_sub(start)
             .clamp((end - start).div_ceil(16), (end - start) / 2);
         let earlier = Evidence {
-            graph: self.graph,
             window: start..start + length,
-            functions: self.functions.clone(),
+            ..self.clone()
         };
         let (mut findings, note) = (
             earlier.peers(),
@@ -127,7 +127,7 @@ impl<'a> Evidence<'_, 'a> {
         // Whoever waits for an idle thread has nothing to do either.
         chain
             .cause
-            .is_none_or(|it| !graph.is_idle(it))
+            .is_none_or(|it| !graph.is_idle(it) || self.waits_in(it, RuntimeWait::Sleep))
             .then_some(())?;
         let is_stage = |(span, link): &&(&Span, Link)| self.kind(span, *link) == Some(Kind::Stage);
         let &(waiter, link) = match kind {
@@ -171,6 +171,7 @@ impl<'a> Evidence<'_, 'a> {
             },
             Via::Wake => match graph.futex_use(span) {
                 FutexUse::PthreadMutex | FutexUse::OtherLock => Some(Kind::Lock),
+                _ if self.waits_in(span, RuntimeWait::Lock) => Some(Kind::Lock),
                 _ => is_root().then_some(Kind::Handoff),
             },
             Via::Child => None,
@@ -191,10 +192,12 @@ impl<'a> Evidence<'_, 'a> {
             ),
             _ => {
                 let own = Peer::Process(self.graph.process_id(wait.waiter.thread));
-                (
-                    self.graph.futex_name(wait.waiter).unwrap_or_default(),
-                    Some(own),
-                )
+                // Each waiter for such a lock has a futex of its own.
+                let name = match self.waits_in(wait.waiter, RuntimeWait::Lock) {
+                    true => self.function(wait.waiter).map(|it| it.to_string()),
+                    false => self.graph.futex_name(wait.waiter),
+                };
+                (name.unwrap_or_default(), Some(own))
             }
         }
     }

@@ -6,52 +6,71 @@ use super::{Evidence, Finding, Kind};
 use crate::model::Tick;
 use crate::model::recording::Span;
 use crate::model::words::counted;
+use crate::runtime::RuntimeWait;
 use crate::waits::{Moment, Step};
 
 impl Evidence<'_, '_> {
     pub(super) fn work(&self) -> Vec<Finding> {
-        let path = self.path();
-        let findings = [self.too_few_cpus(&path), self.longest_step(&path)];
-        (findings.into_iter().flatten().chain(self.functions(&path))).collect()
+        let graph = self.graph;
+        let critical = self.clipped(graph.critical_path());
+        let is_idle = |step: &&Step| self.is_idle(graph.span(step.place));
+        let idle = critical.iter().filter(is_idle);
+        // A server's main thread has no path to speak of, so its busiest thread stands in.
+        let is_server = periods(idle.clone()) * 2 > self.elapsed();
+        let stand_in = is_server.then(|| self.clipped(self.busiest_thread()));
+        let path = stand_in.as_ref().unwrap_or(&critical);
+        let busy = path.iter().filter(|step| !is_idle(step));
+        let timeouts = idle.filter(|step| self.is_timeout(step));
+        let findings = [self.too_few_cpus(path), self.longest_step(path)];
+        let functions = [self.functions(busy), self.functions(timeouts)];
+        (findings
+            .into_iter()
+            .flatten()
+            .chain(functions.into_iter().flatten()))
+        .collect()
     }
 
-    /// The critical path. A server's main thread has none to speak of, so its busiest thread stands in.
-    fn path(&self) -> Vec<Step> {
+    fn clipped(&self, mut steps: Vec<Step>) -> Vec<Step> {
+        steps.retain_mut(|step| {
+            step.ticks = self.clip(step.ticks.clone());
+            !step.ticks.is_empty()
+        });
+        steps
+    }
+
+    fn busiest_thread(&self) -> Vec<Step> {
         let graph = self.graph;
-        let clipped = |step: Step| Step {
-            ticks: self.clip(step.ticks),
-            ..step
-        };
-        let mut path = Vec::from_iter(graph.critical_path().into_iter().map(clipped));
-        let idle = path
-            .iter()
-            .filter(|step| self.is_idle(graph.span(step.place)));
-        if periods(idle) * 2 > self.elapsed() {
-            let mut running = vec![0; graph.recording.threads.len()];
-            for span in graph
-                .recording
-                .spans
-                .iter()
-                .filter(|it| self.is_running(it))
-            {
-                running[span.thread as usize] += self.clip(span.ticks()).len();
-            }
-            let busiest = (0..running.len()).max_by_key(|&thread| running[thread]);
-            let places = graph.spans_of(busiest.unwrap_or(0) as u32).iter();
-            let whole = |&place: &u32| Step {
-                place,
-                ticks: graph.span(place).ticks(),
-            };
-            path = places.map(whole).map(clipped).collect();
+        let mut running = vec![0; graph.recording.threads.len()];
+        for span in (graph.recording.spans.iter()).filter(|it| self.is_running(it)) {
+            running[span.thread as usize] += self.clip(span.ticks()).len();
         }
-        path.retain(|step| !step.ticks.is_empty());
-        path
+        let busiest = (0..running.len()).max_by_key(|&thread| running[thread]);
+        let whole = |&place: &u32| Step {
+            place,
+            ticks: graph.span(place).ticks(),
+        };
+        Vec::from_iter(
+            graph
+                .spans_of(busiest.unwrap_or(0) as u32)
+                .iter()
+                .map(whole),
+        )
+    }
+
+    fn has_job_ended(&self) -> bool {
+        (self.graph.family.lives.get(1)).is_some_and(|it| it.ticks.end < Tick::MAX)
     }
 
     /// To a job that came to an end, a `poll` with a timeout and no peer is as good as a sleep.
     fn is_idle(&self, span: &Span) -> bool {
-        let has_ended = (self.graph.family.lives.get(1)).is_some_and(|it| it.ticks.end < Tick::MAX);
-        self.graph.is_idle(span) && !(has_ended && self.graph.polls_for_nobody(span))
+        self.graph.is_idle(span) && !(self.has_job_ended() && self.graph.polls_for_nobody(span))
+    }
+
+    /// So is a futex that times out, though other threads may be doing the job's work meanwhile.
+    fn is_timeout(&self, step: &Step) -> bool {
+        let span = self.graph.span(step.place);
+        let has_timed_out = || (self.graph).times_out(span, &mut Moment::at(step.ticks.start));
+        self.has_job_ended() && (self.waits_in(span, RuntimeWait::Sleep) || has_timed_out())
     }
 
     fn is_running(&self, span: &Span) -> bool {
@@ -189,11 +208,11 @@ impl Evidence<'_, '_> {
     }
 
     /// One function that runs, or that sleeps or waits for a disk.
-    fn functions(&self, path: &[Step]) -> Vec<Finding> {
+    fn functions<'s>(&self, path: impl Iterator<Item = &'s Step>) -> Vec<Finding> {
         let mut by_function = IndexMap::<_, Vec<&Step>>::new();
         for step in path {
             let span = self.graph.span(step.place);
-            if let Some(function) = self.function(span).filter(|_| !self.is_idle(span)) {
+            if let Some(function) = self.function(span) {
                 let key = (function, self.is_running(span));
                 by_function.entry(key).or_default().push(step);
             }
@@ -206,7 +225,7 @@ impl Evidence<'_, '_> {
                 None if *is_running => {}
                 None => {
                     for step in steps {
-                        let wait = self.graph.describe_alike(self.graph.span(step.place));
+                        let wait = self.graph.call_in_words(self.graph.span(step.place));
                         let times = small_waits.entry(wait).or_default();
                         *times.entry(function).or_default() += step.ticks.len() as u64;
                     }
@@ -246,7 +265,11 @@ impl Evidence<'_, '_> {
             (1, count) => format!("the critical path, through {count} threads,"),
             (count, _) => format!("the critical path, through {count} processes,"),
         };
-        let (share, wait) = (self.share(periods), self.graph.describe(span));
+        let share = self.share(periods);
+        let wait = match self.graph.recording.activity(span).lock {
+            Some(_) => self.graph.describe_alike(span),
+            None => self.graph.describe(span),
+        };
         let (kind, text) = match self.is_running(span) {
             true => (Kind::Hot, format!("{who} runs for {share} in {function}")),
             false => (

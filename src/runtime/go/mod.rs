@@ -14,6 +14,7 @@ pub(super) const RUNTIME: Runtime = Runtime {
     load,
     role: |_| NativeRole::Library,
     is_library: |_| false,
+    wait_in: |_| None,
     perf_map_prefix: None,
     jit_is_plumbing: false,
 };

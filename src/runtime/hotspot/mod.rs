@@ -17,7 +17,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use self::instance::HotSpot;
-use super::{Instance, Layout, NativeRole, Recognised, Runtime, defined_symbols};
+use super::{Instance, Layout, NativeRole, Recognised, Runtime, RuntimeWait, defined_symbols};
 use crate::binary::{Binary, RawSymbols};
 use crate::model::runtime::Language;
 
@@ -26,6 +26,7 @@ pub(super) const RUNTIME: Runtime = Runtime {
     load,
     role,
     is_library,
+    wait_in,
     perf_map_prefix: None,
     jit_is_plumbing: false,
 };
@@ -69,6 +70,11 @@ fn role(function: &str) -> NativeRole {
 }
 
 /// A class's file is given with the folders of its package.
+fn wait_in(function: &str) -> Option<RuntimeWait> {
+    let is_sleep = function.starts_with("java.lang.Thread.sleep");
+    is_sleep.then_some(RuntimeWait::Sleep)
+}
+
 fn is_library(file: &str) -> bool {
     let starts = ["java/", "javax/", "jdk/", "sun/", "kotlin/", "scala/"];
     file.is_empty() || starts.iter().any(|it| file.starts_with(it))

@@ -18,6 +18,7 @@ pub(super) const RUNTIME: Runtime = Runtime {
     load,
     role,
     is_library,
+    wait_in: |_| None,
     perf_map_prefix: Some("TRACE-"),
     jit_is_plumbing: true,
 };

@@ -29,6 +29,7 @@ pub(super) const RUNTIME: Runtime = Runtime {
     load,
     role,
     is_library,
+    wait_in: |_| None,
     perf_map_prefix: Some("py::"),
     jit_is_plumbing: false,
 };

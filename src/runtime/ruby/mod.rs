@@ -18,7 +18,7 @@ use std::sync::Arc;
 use self::discover::Globals;
 use self::instance::Ruby;
 use self::versions::Offsets;
-use super::{Instance, Layout, NativeRole, Recognised, Runtime, find_symbols};
+use super::{Instance, Layout, NativeRole, Recognised, Runtime, RuntimeWait, find_symbols};
 use crate::binary::{Binary, RawSymbols};
 use crate::model::runtime::Language;
 use crate::model::text::printable_bytes;
@@ -28,6 +28,7 @@ pub(super) const RUNTIME: Runtime = Runtime {
     load,
     role,
     is_library,
+    wait_in,
     perf_map_prefix: Some("[JIT] "),
     jit_is_plumbing: true,
 };
@@ -98,6 +99,17 @@ fn role(function: &str) -> NativeRole {
             NativeRole::Collector
         }
         _ => NativeRole::Plumbing,
+    }
+}
+
+fn wait_in(function: &str) -> Option<RuntimeWait> {
+    match function {
+        "Kernel.sleep" => Some(RuntimeWait::Sleep),
+        "Thread::Mutex.synchronize"
+        | "Thread::Mutex.lock"
+        | "Monitor.synchronize"
+        | "Monitor.enter" => Some(RuntimeWait::Lock),
+        _ => None,
     }
 }
 

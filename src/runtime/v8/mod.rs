@@ -26,6 +26,7 @@ pub(super) const RUNTIME: Runtime = Runtime {
     load,
     role,
     is_library,
+    wait_in: |_| None,
     perf_map_prefix: None,
     jit_is_plumbing: false,
 };
