@@ -248,6 +248,13 @@ impl WaitGraph<'_> {
         or_unnamed(&self.recording.threads[thread as usize].name)
     }
 
+    pub fn thread_name_at(&self, thread: u32, tick: Tick) -> &str {
+        match self.span_at(thread, &mut Moment::at(tick)) {
+            Some(span) => or_unnamed(&self.recording.thread_names[span.thread_name as usize]),
+            None => self.thread_name(thread),
+        }
+    }
+
     pub fn call_in_words(&self, span: &Span) -> String {
         let activity = self.recording.activity(span);
         match (activity.state(), activity.call.as_str()) {

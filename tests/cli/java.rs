@@ -167,7 +167,8 @@ fn a_sleep_is_a_finding_and_so_is_a_monitor_that_is_held_through_one() {
     let lab = compiled(&["Naps"]);
     for java in versions_of("java") {
         let (_, done) = lab.record("", &format!("{java} Naps"));
-        done.says("in Naps.backOff, on futex")
+        done.says("Thread main of `java Naps` waits")
+            .says("in Naps.backOff, on futex")
             .says("in Naps.save for the lock");
     }
 }

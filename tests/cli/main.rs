@@ -4,6 +4,7 @@ mod capture;
 mod command_lines;
 mod continuous;
 mod cost;
+mod critical_path;
 mod debuginfod;
 mod explain;
 mod folded;

@@ -168,13 +168,13 @@ impl<'g, 'a> Evidence<'g, 'a> {
     fn who(&self, thread: u32, tick: Tick) -> String {
         let process = self.graph.process_id(thread);
         let label = self.graph.family.label(process, &mut Moment::at(tick));
-        self.thread_of(thread, &format!("`{label}`"))
+        self.thread_of(thread, tick, &format!("`{label}`"))
     }
 
     /// A main thread goes by the words for its process, and one with a name of its own by that too.
-    fn thread_of(&self, thread: u32, words: &str) -> String {
+    fn thread_of(&self, thread: u32, tick: Tick, words: &str) -> String {
         let (family, process) = (&self.graph.family, self.graph.process_id(thread));
-        match self.graph.thread_name(thread) {
+        match self.graph.thread_name_at(thread, tick) {
             _ if family.main_thread(process) == Some(thread) => words.to_owned(),
             name if name == family.name(process) => format!("a thread of {words}"),
             name => format!("thread {name} of {words}"),

@@ -300,7 +300,7 @@ impl<'a> Evidence<'_, 'a> {
         };
         let process = format!("{kin}`{label}`");
         match link.peer {
-            Peer::Thread(thread) => self.thread_of(thread, &process),
+            Peer::Thread(thread) => self.thread_of(thread, tick, &process),
             _ => process,
         }
     }

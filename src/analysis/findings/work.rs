@@ -12,22 +12,33 @@ use crate::waits::{Moment, Step};
 impl Evidence<'_, '_> {
     pub(super) fn work(&self) -> Vec<Finding> {
         let graph = self.graph;
-        let critical = self.clipped(graph.critical_path());
+        let [critical, busiest] =
+            [graph.critical_path(), self.busiest_thread()].map(|steps| self.clipped(steps));
+        let is_most = |periods: u64| periods * 2 > self.elapsed();
         let is_idle = |step: &&Step| self.is_idle(graph.span(step.place));
-        let idle = critical.iter().filter(is_idle);
+        let runs = |step: &&Step| self.is_running(graph.span(step.place));
         // A server's main thread has no path to speak of, so its busiest thread stands in.
-        let is_server = periods(idle.clone()) * 2 > self.elapsed();
-        let stand_in = is_server.then(|| self.clipped(self.busiest_thread()));
-        let path = stand_in.as_ref().unwrap_or(&critical);
-        let busy = path.iter().filter(|step| !is_idle(step));
-        let timeouts = idle.filter(|step| self.is_timeout(step));
-        let findings = [self.too_few_cpus(path), self.longest_step(path)];
-        let functions = [self.functions(busy), self.functions(timeouts)];
-        (findings
-            .into_iter()
-            .flatten()
-            .chain(functions.into_iter().flatten()))
-        .collect()
+        let is_server = is_most(periods(critical.iter().filter(is_idle)));
+        let path = if is_server { &busiest } else { &critical };
+        let mut findings = Vec::from_iter(self.too_few_cpus(path));
+        findings.extend(self.longest_step(path));
+        findings.extend(self.functions(path.iter().filter(|step| !is_idle(step))));
+        // A main thread may sleep only to give a worker of its process time.
+        let work = (busiest.iter().filter(runs)).filter(|step| self.is_in_first_process(step));
+        let has_worker = is_most(periods(work.clone()))
+            && is_most(periods(critical.iter().filter(|step| !runs(step))));
+        if !has_worker {
+            let idle = critical.iter().filter(is_idle);
+            findings.extend(self.functions(idle.filter(|step| self.is_timeout(step))));
+        } else if !is_server {
+            findings.extend(self.functions(work));
+        }
+        findings
+    }
+
+    fn is_in_first_process(&self, step: &Step) -> bool {
+        let process = self.graph.process_id(self.graph.span(step.place).thread);
+        self.graph.family.life_id(process) == 1
     }
 
     fn clipped(&self, mut steps: Vec<Step>) -> Vec<Step> {
@@ -66,7 +77,7 @@ impl Evidence<'_, '_> {
         self.graph.is_idle(span) && !(self.has_job_ended() && self.graph.polls_for_nobody(span))
     }
 
-    /// So is a futex that times out, though other threads may be doing the job's work meanwhile.
+    /// So is a futex that times out.
     fn is_timeout(&self, step: &Step) -> bool {
         let span = self.graph.span(step.place);
         let has_timed_out = || (self.graph).times_out(span, &mut Moment::at(step.ticks.start));
@@ -283,4 +294,27 @@ impl Evidence<'_, '_> {
 
 fn periods<'s>(steps: impl Iterator<Item = &'s Step>) -> u64 {
     steps.map(|step| step.ticks.len() as u64).sum()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::findings;
+    use super::*;
+    use crate::profile::test_recording::RecordingBuilder;
+    use crate::profile::{Profile, View};
+
+    #[test]
+    fn a_worker_is_hot_while_the_main_thread_sleeps() {
+        let mut builder = RecordingBuilder::new();
+        let (main, worker) = (builder.thread("app"), builder.thread("worker"));
+        builder.wait(main, "main", 100, "clock_nanosleep");
+        builder.run(worker, "burn", 100);
+        let (inputs, view) = ([builder.input()], View::default());
+        let found = findings(&Profile::build(&inputs, &view));
+        let found = Vec::from_iter(found.iter().map(|it| (it.kind, it.function.as_deref())));
+        assert_eq!(
+            found,
+            [(Kind::Hot, Some("burn")), (Kind::Sleep, Some("main"))]
+        );
+    }
 }

@@ -134,6 +134,12 @@ impl Tracer {
         if let Some((kind, call)) = actions.disturbance {
             job.note_disturbance(pid, kind, call.number);
         }
+        if matches!(event, Event::Trap | Event::Signal(_) | Event::GroupStop(_))
+            && let Some(registers) = stop.known_registers()
+            && let Some(thread) = job.thread(tid)
+        {
+            thread.last_call.note_stop(registers.call());
+        }
         match event {
             _ if is_new => _ = family::adopt(job, tid, stop.sp(), &mut self.last_grown),
             Event::Exec => family::note_exec(job, tid),

@@ -48,7 +48,12 @@ impl Stop {
 
     /// The stack pointer, if the registers have been read.
     pub fn sp(&self) -> Option<u64> {
-        Some(self.registers??.sp())
+        Some(self.known_registers()?.sp())
+    }
+
+    /// `None` unless something has needed them.
+    pub fn known_registers(&self) -> Option<UserRegisters> {
+        self.registers?
     }
 
     /// Every step fails only if the thread has been killed, and then needs no release.
