@@ -14,6 +14,8 @@ use crate::model::waits::FileWait;
 const MOST_WAITERS: usize = 64;
 /// Of the threads that a process ended with, so many are asked whether it was their doing.
 const MOST_LAST_THREADS: usize = 256;
+/// On a busy machine, the threads of a process can take so long to end.
+const EXIT_TICKS: Tick = 10;
 
 /// A part of one span.
 #[derive(Clone, Debug, PartialEq)]
@@ -133,11 +135,29 @@ impl Walk<'_, '_> {
         {
             return self.return_to(waiter);
         }
+        if link.is_none()
+            && let Some(main) = self.main_thread_instead(span, &mut moment)
+        {
+            return self.go_to(main);
+        }
         let ticks = moment.holds.start..self.time;
         self.time = ticks.start;
         self.visited.clear();
         self.steps.push(Step { place, ticks });
         Some(())
+    }
+
+    /// An idle thread runs once more to die with its process. Though it may be the last to run,
+    /// its wait decided nothing.
+    fn main_thread_instead(&self, span: &Span, moment: &mut Moment) -> Option<u32> {
+        let (graph, process) = (self.graph, self.graph.process_id(self.thread));
+        let end = graph.family.life(process).ticks.end;
+        let is_awaited = |it: &Waiter| graph.process_id(it.thread) == process;
+        let is_bystander = graph.is_idle(span)
+            && span.ticks().end.saturating_add(EXIT_TICKS) >= end
+            && !self.waiters.iter().any(is_awaited);
+        let main = graph.family.main_thread(process).filter(|_| is_bystander)?;
+        (!self.visited.contains(&main) && graph.place_at(main, moment).is_some()).then_some(main)
     }
 
     fn peer(&self, link: Link, moment: &mut Moment) -> Option<u32> {
@@ -182,5 +202,30 @@ impl Walk<'_, '_> {
 
     fn return_to(&mut self, waiter: usize) -> Option<()> {
         self.go_to(self.waiters[waiter].thread)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::profile::View;
+    use crate::profile::test_recording::RecordingBuilder;
+
+    #[test]
+    fn an_idle_thread_that_is_the_last_to_die_has_decided_nothing() {
+        let mut builder = RecordingBuilder::new();
+        let (main, pool) = (builder.thread("app"), builder.thread("pool"));
+        builder.run(main, "work", 99);
+        builder.lock(pool, "park", 98, "jobs", 0);
+        builder.run(pool, "exit", 2);
+        builder.recording.threads[main as usize].end = Some(99);
+        builder.recording.threads[pool as usize].end = Some(100);
+        let view = View {
+            critical_path: true,
+            ..View::default()
+        };
+        assert_eq!(
+            builder.text("folded", &view),
+            "app;pool;exit 2\napp;work 98\n"
+        );
     }
 }

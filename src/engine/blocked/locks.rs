@@ -28,7 +28,7 @@ pub struct FutexThreads {
     pub lock: Option<RuntimeLock>,
     pub owner: Option<Pid>,
     pub joined: Option<Pid>,
-    /// The search for the joined thread has been put off, so the waiter needs another look.
+    /// The joined thread has yet to report or to be searched for, so the waiter needs another look.
     pub is_join_unsettled: bool,
 }
 
@@ -66,7 +66,7 @@ impl Locks {
             lock: None,
             owner: mutex.and_then(|address| self.owner(task, remote, address)),
             joined,
-            is_join_unsettled: inner.is_some() && joined.is_none() && self.is_incomplete(),
+            is_join_unsettled: inner.is_some() && joined.is_none(),
         }
     }
 
@@ -162,6 +162,17 @@ mod tests {
         };
         assert_eq!(joined([7, 0, 0, 0]), None);
         assert_eq!(joined([7, 64, 64, -32]), Some(7));
+    }
+
+    #[test]
+    fn a_join_is_looked_at_again_until_its_thread_is_known() {
+        let (words, task, mut locks) = ([7i64, 64, 64, -32], Task::own(), Locks::new(false));
+        let arguments = [std::hint::black_box(&words).as_ptr() as u64, 0, 7, 0, 0, 0];
+        let (call, remote) = (Some((libc::SYS_futex, arguments)), Remote::of(task.tid));
+        let entry = KernelEntry { call, sp: 0, pc: 0 };
+        assert!(locks.note_wait(task, remote, &entry).is_join_unsettled);
+        locks.add_thread(7);
+        assert_eq!(locks.note_wait(task, remote, &entry).joined, Some(7));
     }
 
     #[test]
