@@ -2,6 +2,7 @@
 
 mod backends;
 mod event_loop;
+mod functions;
 mod hangs;
 mod peers;
 mod work;
