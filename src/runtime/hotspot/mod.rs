@@ -69,12 +69,12 @@ fn role(function: &str) -> NativeRole {
     }
 }
 
-/// A class's file is given with the folders of its package.
 fn wait_in(function: &str) -> Option<RuntimeWait> {
     let is_sleep = function.starts_with("java.lang.Thread.sleep");
     is_sleep.then_some(RuntimeWait::Sleep)
 }
 
+/// A class's file is given with the folders of its package.
 fn is_library(file: &str) -> bool {
     let starts = ["java/", "javax/", "jdk/", "sun/", "kotlin/", "scala/"];
     file.is_empty() || starts.iter().any(|it| file.starts_with(it))
