@@ -287,20 +287,25 @@ impl Walker<'_, '_> {
         // A handler gives up its frame pointer before its stack, where old return addresses lie. Its
         // own is the first past the interpreter's registers, which hold only objects and integers.
         let words = frame.fp.saturating_sub(frame.sp) / 8;
-        let slots = match is_interpreted {
-            true => Vec::from_iter((0..words).rev().take(MOST_REGISTERS)),
-            false => Vec::from_iter((0..words).take(MOST_PUSHED)),
+        let as_caller = |walker: &mut Self, pc, sp| {
+            let caller = Frame::returning_to(pc, sp, frame.fp);
+            let is_caller = match walker.native.kind_at(caller.pc) {
+                CodeKind::InFile => is_builtins,
+                CodeKind::Anonymous => function.is_none() || is_own(walker, caller.instruction()),
+                CodeKind::Unmapped => false,
+            };
+            is_caller.then_some(caller)
         };
-        let slots = slots.into_iter().map(|word| frame.sp + 8 * word);
-        let pushed =
-            Vec::from_iter(slots.filter_map(|at| Some((self.objects.memory.word(at, 0)?, at + 8))));
-        let in_register = registers.get(RETURN_ADDRESS).map(|pc| (pc, frame.sp));
-        let mut callers = (in_register.into_iter().chain(pushed))
-            .map(|(pc, sp)| Frame::returning_to(pc, sp, frame.fp));
-        let caller = callers.find(|it| match self.native.kind_at(it.pc) {
-            CodeKind::InFile => is_builtins,
-            CodeKind::Anonymous => function.is_none() || is_own(self, it.instruction()),
-            CodeKind::Unmapped => false,
+        let in_register =
+            (registers.get(RETURN_ADDRESS)).and_then(|pc| as_caller(self, pc, frame.sp));
+        let pushed = |word| {
+            let at = frame.sp + 8 * word;
+            let pc = self.objects.memory.word(at, 0)?;
+            as_caller(self, pc, at + 8)
+        };
+        let caller = in_register.or_else(|| match is_interpreted {
+            true => (0..words).rev().take(MOST_REGISTERS).find_map(pushed),
+            false => (0..words).take(MOST_PUSHED).find_map(pushed),
         });
         let Some(caller) = caller else {
             return Ok(frame);
