@@ -12,11 +12,14 @@ use crate::waits::{Moment, Step};
 impl Evidence<'_, '_> {
     pub(super) fn work(&self) -> Vec<Finding> {
         let graph = self.graph;
-        let [critical, busiest] =
-            [graph.critical_path(), self.busiest_thread()].map(|steps| self.clipped(steps));
+        let critical = self.clipped(graph.critical_path());
         let is_most = |periods: u64| periods * 2 > self.elapsed();
         let is_idle = |step: &&Step| self.is_idle(graph.span(step.place));
         let runs = |step: &&Step| self.is_running(graph.span(step.place));
+        let busiest = match is_most(periods(critical.iter().filter(|step| !runs(step)))) {
+            true => self.clipped(self.busiest_thread()),
+            false => Vec::new(),
+        };
         // A server's main thread has no path to speak of, so its busiest thread stands in.
         let is_server = is_most(periods(critical.iter().filter(is_idle)));
         let path = if is_server { &busiest } else { &critical };
@@ -25,9 +28,7 @@ impl Evidence<'_, '_> {
         findings.extend(self.functions(path.iter().filter(|step| !is_idle(step))));
         // A main thread may sleep only to give a worker of its process time.
         let work = (busiest.iter().filter(runs)).filter(|step| self.is_in_first_process(step));
-        let has_worker = is_most(periods(work.clone()))
-            && is_most(periods(critical.iter().filter(|step| !runs(step))));
-        if !has_worker {
+        if !is_most(periods(work.clone())) {
             let idle = critical.iter().filter(is_idle);
             findings.extend(self.functions(idle.filter(|step| self.is_timeout(step))));
         } else if !is_server {
