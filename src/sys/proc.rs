@@ -7,7 +7,7 @@ use std::str::FromStr;
 use std::sync::LazyLock;
 
 use super::files::{Allowance, note_failure};
-use crate::arch::Call;
+use crate::arch::{CALL_INSTRUCTION, Call};
 use crate::model::Pid;
 use crate::model::text::printable_bytes;
 
@@ -113,6 +113,11 @@ impl RunCount {
 impl KernelEntry {
     pub fn is_at_same_place(&self, other: &Self) -> bool {
         (self.sp, self.pc) == (other.sp, other.pc)
+    }
+
+    /// A call that will be restarted may have its pc set back already.
+    pub fn fits_stop_at(&self, sp: u64, pc: u64) -> bool {
+        sp == self.sp && self.pc.wrapping_sub(pc) <= CALL_INSTRUCTION.len() as u64
     }
 
     pub fn as_call(&self) -> Option<Call> {

@@ -1,6 +1,6 @@
 //! Sees through what a stop of ours does to a blocked thread.
 
-use crate::arch::{CALL_INSTRUCTION, Call};
+use crate::arch::Call;
 use crate::sys::proc::KernelEntry;
 
 /// Where one thread was last seen blocked.
@@ -22,10 +22,7 @@ struct Interrupted {
 impl LastCall {
     /// After a stop, `/proc` shows some calls as `restart_syscall`.
     pub fn restore_number(&self, entry: &mut KernelEntry) {
-        // A call that will be restarted may have its pc set back already.
-        let is_here = |it: &Interrupted| {
-            it.sp == entry.sp && entry.pc.wrapping_sub(it.pc) <= CALL_INSTRUCTION.len() as u64
-        };
+        let is_here = |it: &Interrupted| entry.fits_stop_at(it.sp, it.pc);
         let seen = self.at_same_place(entry).and_then(|it| Some(it.call?.0));
         if let Some(before) = (self.interrupted.filter(is_here).map(|it| it.number)).or(seen)
             && let Some((number @ libc::SYS_restart_syscall, _)) = &mut entry.call
@@ -34,9 +31,9 @@ impl LastCall {
         }
     }
 
-    /// Is given what the registers say at a signal's or an interrupt's stop.
+    /// Is given the call that a signal's or an interrupt's stop has found the thread in.
     pub fn note_stop(&mut self, Call { number, sp, pc, .. }: Call) {
-        if number >= 0 && number != libc::SYS_restart_syscall {
+        if number != libc::SYS_restart_syscall {
             self.interrupted = Some(Interrupted { number, sp, pc });
         }
     }

@@ -135,10 +135,11 @@ impl Tracer {
             job.note_disturbance(pid, kind, call.number);
         }
         if matches!(event, Event::Trap | Event::Signal(_) | Event::GroupStop(_))
-            && let Some(registers) = stop.known_registers()
+            && let Some(call) = stop.known_registers().map(|it| it.call())
+            && call.number >= 0
             && let Some(thread) = job.thread(tid)
         {
-            thread.last_call.note_stop(registers.call());
+            thread.last_call.note_stop(call);
         }
         match event {
             _ if is_new => _ = family::adopt(job, tid, stop.sp(), &mut self.last_grown),

@@ -4,7 +4,7 @@ use super::lifecycle::Limit;
 use super::stop_safety::Verdict;
 use super::transfers::{Risk, Transfer};
 use super::{PATIENCE, Tracer, timeouts};
-use crate::arch::{CALL_INSTRUCTION, SP};
+use crate::arch::SP;
 use crate::engine::calls::{self, Effect, Subject};
 use crate::engine::memory;
 use crate::engine::targets::{Job, SampleRequest};
@@ -191,7 +191,7 @@ impl Taken {
             process.mappings.look_up(task, registers.pc);
         }
         let (copy, wait) = match request.blocked {
-            Some(entry) if is_still_at(&entry, &registers) => {
+            Some(entry) if entry.fits_stop_at(registers.get(SP).unwrap_or(0), registers.pc) => {
                 let thread = job.thread(tid)?;
                 thread.last_call.note_woken();
                 let wait = thread.snapshots.latest()?.1.clone();
@@ -224,12 +224,6 @@ impl Taken {
             job.channel.hurry();
         }
     }
-}
-
-/// A call that will be restarted may have its pc set back already.
-fn is_still_at(entry: &KernelEntry, registers: &Registers) -> bool {
-    let behind = entry.pc.wrapping_sub(registers.pc);
-    registers.get(SP) == Some(entry.sp) && behind <= CALL_INSTRUCTION.len() as u64
 }
 
 /// Whether a thread that is asleep here would not notice a stop.
