@@ -247,7 +247,7 @@ impl Driver {
         self.close_intervals(tick);
         self.job.costs.ticks += 1;
         self.job.costs.missed_ticks += u64::from(missed);
-        (self.ticker).sample(&mut self.job, self.backend.as_mut(), tick);
+        let has_only_computed = (self.ticker).sample(&mut self.job, self.backend.as_mut(), tick);
         self.job.channel.send(Observation::Progress(tick + 1));
         // The signals of this tick's stops would otherwise end the coming sleep at once.
         self.backend.pump(&mut self.job);
@@ -256,8 +256,10 @@ impl Driver {
         self.job
             .schedule
             .rest_until(done + (done - now).min(100 * MILLISECOND));
-        (self.peer_search).follow_tick(&mut self.job, self.backend.as_mut(), tick);
-        self.job.check_names(done);
+        if !has_only_computed || self.job.peers.has_searches() {
+            (self.peer_search).follow_tick(&mut self.job, self.backend.as_mut(), tick);
+            self.job.check_names(done);
+        }
         self.ticker.read_counters(&mut self.job, done);
         if done - self.costs_sent_at >= SECOND {
             self.send_costs();

@@ -3,7 +3,7 @@
 use super::activity::CpuLimits;
 use super::backend::Backend;
 use super::examine::examine;
-use super::targets::Job;
+use super::targets::{Job, SampleRequest};
 use crate::model::observation::{Observation, Retake, Stack};
 use crate::model::resource::Resource;
 use crate::model::{Pid, Tick};
@@ -33,11 +33,21 @@ impl Ticker {
         }
     }
 
-    pub fn sample(&mut self, job: &mut Job, backend: &mut dyn Backend, tick: Tick) {
+    /// Returns whether the whole job is known to have done nothing but compute.
+    pub fn sample(&mut self, job: &mut Job, backend: &mut dyn Backend, tick: Tick) -> bool {
         let runnable = || self.run_queue.length();
+        let mut steady = 0;
         for pid in job.begin_tick(tick, runnable, |tid| backend.has_made_no_call(tid)) {
-            self.sample_process(job, backend, pid, tick);
+            if let Some(request) = steady_request(job, backend, pid, tick) {
+                backend.sample_running(job, pid, request);
+                job.note_stale_counters(pid, true);
+                self.report_title(job, pid, Some(pid), tick);
+                steady += 1;
+            } else {
+                self.sample_process(job, backend, pid, tick);
+            }
         }
+        steady == job.process_count()
     }
 
     fn sample_process(
@@ -54,9 +64,7 @@ impl Ticker {
                 let thread = process.threads.get(tid);
                 thread.is_some_and(|it| it.steady_run.goes_on(|| backend.has_made_no_call(*tid)))
             });
-            let is_listed = process.counters.is_stale();
-            process.counters.note_run(has_only_computed);
-            job.stale_counters.extend((!is_listed).then_some(pid));
+            job.note_stale_counters(pid, has_only_computed);
             job.peers.note_run(pid);
         }
         for (place, &tid) in changed.iter().enumerate() {
@@ -151,9 +159,30 @@ pub fn retake(job: &mut Job, backend: &mut dyn Backend, retake: Retake) -> Optio
     Some(())
 }
 
+/// For a process whose one thread only computes, on a CPU of its own. Its run time can go unread
+/// between two looks: a stop that doesn't come at once shows that it has lost the CPU.
+fn steady_request(
+    job: &mut Job,
+    backend: &dyn Backend,
+    pid: Pid,
+    tick: Tick,
+) -> Option<SampleRequest> {
+    (backend.has_made_no_call(pid) && is_count_true(job, backend)).then_some(())?;
+    let process = job.process(pid).filter(|it| it.threads.len() == 1)?;
+    let thread = (process.threads.get(&pid)).filter(|it| it.snapshots.request.is_none())?;
+    // A new interval or the end of a pause has yet to hear of it.
+    (thread.has_run() && thread.snapshots.is_running()).then_some(())?;
+    let cpu = thread.steady_run.cpu(clock::now())?;
+    (job.request_for_running(pid, tick, cpu)).filter(|it| it.is_prompt && !job.is_excluded(pid))
+}
+
+fn is_count_true(job: &Job, backend: &dyn Backend) -> bool {
+    !job.settings.suspend_always && !backend.abilities().distorts_run_times
+}
+
 fn sample_thread(job: &mut Job, backend: &mut dyn Backend, task: Task, tick: Tick) -> Option<()> {
     let (tid, period_ns, now) = (task.tid, job.settings.period_ns, clock::now());
-    let is_count_true = !job.settings.suspend_always && !backend.abilities().distorts_run_times;
+    let is_count_true = is_count_true(job, backend);
     let thread = job.thread(tid).filter(|it| it.snapshots.has_begun(tick))?;
     let (snapshots, steady_cpu) = (&thread.snapshots, thread.steady_run.cpu(now));
     let may_stand = is_count_true && snapshots.request.is_none() && snapshots.latest().is_some();

@@ -1,7 +1,7 @@
 //! A thread's registers, as far as they are known.
 
 /// General registers by their DWARF numbers, and the pc.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Hash, PartialEq)]
 pub struct Registers {
     pub pc: u64,
     values: [u64; Self::COUNT],

@@ -72,3 +72,16 @@ fn a_thread_that_makes_no_call_can_still_sleep_in_a_page_fault() {
         ["cpu", "blocked"].map(|mode| lab.view(&format!("--mode {mode}")).count(&["touch"]));
     assert!(running * 4 < waiting, "{running} {waiting}");
 }
+
+#[test]
+fn a_lone_thread_that_only_computes_is_still_seen_to_lose_its_cpu() {
+    let lab = Lab::new();
+    let (stacks, done) = lab.record("", &lab.build("cost/crowded_out", &[]));
+    let truth = done.stdout.trim().parse::<f64>().unwrap() * 100.0;
+    let queued = lab.view("--mode queued").count(&["compute"]) as f64;
+    assert!(stacks.count(&["compute"]) > 100, "{stacks:?}");
+    assert!(
+        (truth * 0.6..truth * 1.4 + 10.0).contains(&queued),
+        "{queued} {truth}"
+    );
+}

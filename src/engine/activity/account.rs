@@ -13,6 +13,8 @@ const LONGEST_KERNEL_TICK: u64 = 20 * MILLISECOND;
 const MOST_DOZING_LOAD: u64 = 3 * MILLISECOND;
 const MOST_LIGHT_LOAD: u64 = 50 * MILLISECOND;
 const LONGEST_BRIEF_WAIT: u64 = 500 * MICROSECOND;
+/// Over a long run, brief waits add up to one part in so many.
+const BRIEF_PART: u64 = 20;
 const CONTENDED_FOR: u64 = 50 * MILLISECOND;
 /// A thread dozes once it has gone back to the same wait so often, each time within this long.
 const LONGEST_DOZING_RUN: u64 = 150 * MICROSECOND;
@@ -188,7 +190,8 @@ impl Account {
         if ran > LONGEST_DOZING_RUN * self.count.switches.saturating_sub(before.switches) {
             self.end_dozing();
         }
-        if self.count.queued_ns.saturating_sub(before.queued_ns) > LONGEST_BRIEF_WAIT {
+        let queued = self.count.queued_ns.saturating_sub(before.queued_ns);
+        if queued > LONGEST_BRIEF_WAIT.max(ran / BRIEF_PART) {
             self.queued_at = now;
         }
         self.ran_at = now;

@@ -1,5 +1,10 @@
 //! Tells when a thread that only computes needs no look through `/proc` before its next stop.
 
+use std::hash::BuildHasher;
+
+use rustc_hash::FxBuildHasher;
+
+use crate::model::registers::Registers;
 use crate::sys::clock::MILLISECOND;
 use crate::sys::proc::Stat;
 
@@ -11,6 +16,8 @@ pub struct SteadyRun {
     faults: u64,
     cpu: usize,
     until: u64,
+    /// A hash of those at its latest stop.
+    registers: u64,
 }
 
 impl SteadyRun {
@@ -18,6 +25,15 @@ impl SteadyRun {
         let is_steady = stat.state == b'R' && stat.faults == self.faults;
         let until = if is_steady { now + LONGEST_GAP } else { 0 };
         (self.faults, self.cpu, self.until) = (stat.faults, stat.cpu, until);
+    }
+
+    /// A thread that is frozen, or waits for userfaultfd, stops as promptly as one that runs. Only
+    /// its registers stand still.
+    pub fn note_stop(&mut self, registers: &Registers) {
+        let hash = FxBuildHasher.hash_one(registers);
+        if std::mem::replace(&mut self.registers, hash) == hash {
+            self.end();
+        }
     }
 
     /// Has the next tick look at it.

@@ -176,16 +176,19 @@ impl Peers {
         search.is_direct |= is_direct;
     }
 
+    pub fn has_searches(&self) -> bool {
+        !self.searches.is_empty()
+    }
+
     /// Queues the work that has become due.
     pub fn plan(&mut self, now: u64) {
         if now >= self.swept_at + MEMORY {
             self.sweep(now);
         }
         self.take_touched();
-        if self.searches.is_empty() {
-            return;
+        if self.has_searches() {
+            self.descriptors.queue_stale(now, false);
         }
-        self.descriptors.queue_stale(now, false);
     }
 
     /// Returns whether any was due.
@@ -204,8 +207,7 @@ impl Peers {
     /// Does a little work. Returns whether more may follow now.
     pub fn step(&mut self, tick: Tick) -> bool {
         let mut budget = self.budget;
-        let has_worked =
-            !self.searches.is_empty() && budget.spend(|| self.work(tick)) == Some(true);
+        let has_worked = self.has_searches() && budget.spend(|| self.work(tick)) == Some(true);
         self.budget = budget;
         has_worked
     }

@@ -217,6 +217,9 @@ impl Taken {
     }
 
     pub fn send(self, job: &mut Job) {
+        if let Some(thread) = job.thread(self.task.tid) {
+            thread.steady_run.note_stop(&self.copy.registers);
+        }
         job.find_code(self.task, self.copy.registers.pc);
         let stack = Stack::Copied(Box::new(self.copy));
         job.snapshot(self.task.tid, self.since, self.wait, stack);

@@ -107,6 +107,10 @@ impl Job {
         self.processes.is_empty()
     }
 
+    pub fn process_count(&self) -> usize {
+        self.processes.len()
+    }
+
     pub fn has_process(&self, pid: Pid) -> bool {
         self.processes.contains_key(&pid)
     }
@@ -359,6 +363,14 @@ impl Job {
     pub fn note_run(&mut self, tid: Pid) {
         if (self.thread(tid)).is_some_and(|thread| !std::mem::replace(&mut thread.has_run, true)) {
             self.channel.send(Observation::ThreadRan { tid });
+        }
+    }
+
+    /// One of a process's threads has run.
+    pub fn note_stale_counters(&mut self, pid: Pid, has_only_computed: bool) {
+        if let Some(Process { counters, .. }) = self.processes.get_mut(&pid) {
+            (self.stale_counters).extend((!counters.is_stale()).then_some(pid));
+            counters.note_run(has_only_computed);
         }
     }
 
