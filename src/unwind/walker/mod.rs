@@ -96,7 +96,7 @@ impl Walker {
     ) -> Walk {
         self.sites.begin_walk();
         let (target, mut trail) = (&mut Target::new(space, memory), Trail::default());
-        let (mut frame, mut gap) = (Cursor::at(*registers, false), None);
+        let (mut frame, mut first_error) = (Cursor::at(*registers), None);
         let mut segments = segments.iter();
         let end = loop {
             let segment = segments.next();
@@ -107,7 +107,7 @@ impl Walker {
                 break arrival.err().unwrap_or(StackEnd::Root);
             };
             // The runtime's frames are kept even if the way to them is lost.
-            gap = gap.or(arrival.err());
+            first_error = first_error.or(arrival.err());
             for &(address, sp) in &segment.frames {
                 trail.frames.push(address);
                 trail.extents.push(sp..sp.saturating_add(1));
@@ -121,7 +121,7 @@ impl Walker {
         Walk {
             frames: trail.frames,
             extents: trail.extents,
-            end: gap.unwrap_or(end),
+            end: first_error.unwrap_or(end),
             top: frame.registers.get(SP).filter(|_| is_straight),
             unmapped: target.unmapped,
         }
@@ -153,7 +153,7 @@ impl Walker {
     ) -> Result<Position, StackEnd> {
         let mut frame = match from.is_return {
             true => Cursor::after_generated(from.registers),
-            false => Cursor::at(from.registers, false),
+            false => Cursor::at(from.registers),
         };
         self.walk_native(
             &mut Target::new(space, memory),
@@ -177,7 +177,7 @@ impl Walker {
         &mut self,
         target: &mut Target,
         frame: &mut Cursor,
-        stops: bool,
+        stops_at_generated: bool,
         trail: &mut Trail,
     ) -> Result<(), StackEnd> {
         let Trail {
@@ -185,25 +185,24 @@ impl Walker {
             extents,
             hops,
         } = trail;
-        let least = if target.space.has_runtime {
+        let runtime_depth = if target.space.has_runtime {
             DEPTH_WITH_RUNTIME
         } else {
             0
         };
-        let mut certain = frames.len();
+        let mut certain_length = frames.len();
         let end = loop {
-            let instruction = frame.registers.pc.wrapping_sub(frame.is_return.into());
-            if stops
+            if stops_at_generated
                 && target
                     .space
-                    .is_generated(instruction, !self.sites.is_hurried)
+                    .is_generated(frame.instruction(), !self.sites.is_hurried)
                     .ok_or(StackEnd::NotSampled)?
             {
                 return Ok(());
             }
             let step = self.step(target, frame, frames);
             if !frame.is_deduced {
-                certain = frames.len();
+                certain_length = frames.len();
             }
             let (sp, caller_sp) = (
                 frame.registers.get(SP),
@@ -214,7 +213,9 @@ impl Walker {
                 sp.zip(caller_sp).map_or(0..0, |(sp, end)| sp..end),
             );
             let caller = match step {
-                Ok(_) if frames.len() >= self.max_depth.max(least) => break StackEnd::Truncated,
+                Ok(_) if frames.len() >= self.max_depth.max(runtime_depth) => {
+                    break StackEnd::Truncated;
+                }
                 Ok(caller) => caller,
                 Err(end) => break end,
             };
@@ -230,8 +231,8 @@ impl Walker {
         let may_be_wrong = end.error().is_some()
             && !matches!(end, StackEnd::NotSampled | StackEnd::StackNotCopied);
         if frame.is_deduced && may_be_wrong {
-            frames.truncate(certain);
-            extents.truncate(certain);
+            frames.truncate(certain_length);
+            extents.truncate(certain_length);
             return Err(StackEnd::UnknownRegister);
         }
         Err(end)
@@ -288,7 +289,7 @@ impl Walker {
             // YJIT's pages can't be executed while it writes to them.
             None if frame.is_return && target.space.has_bare_frames => {
                 let caller = self.leave_bare_frame(target, frame)?;
-                frames.extend(caller.map(|_| frame.registers.pc.wrapping_sub(1)));
+                frames.extend(caller.map(|_| frame.instruction()));
                 return caller.ok_or(StackEnd::BadReturnAddress);
             }
             None if frame.is_return => return Err(StackEnd::BadReturnAddress),
@@ -400,10 +401,10 @@ impl Walker {
 }
 
 impl Cursor {
-    fn at(registers: Registers, is_return: bool) -> Self {
+    fn at(registers: Registers) -> Self {
         Self {
             registers,
-            is_return,
+            is_return: false,
             sp_is_exact: true,
             is_deduced: false,
         }
@@ -413,8 +414,13 @@ impl Cursor {
     fn after_generated(registers: Registers) -> Self {
         Self {
             sp_is_exact: cfg!(target_arch = "x86_64"),
-            ..Self::at(registers, true)
+            is_return: true,
+            ..Self::at(registers)
         }
+    }
+
+    fn instruction(&self) -> u64 {
+        self.registers.pc.wrapping_sub(self.is_return.into())
     }
 
     fn step(&self, rule: &Rule, memory: &mut dyn Memory) -> Result<Self, StackEnd> {
