@@ -238,7 +238,7 @@ impl<'a> Evidence<'_, 'a> {
             (false, _) => self.advice(link),
             (true, true) => format!(", which spends {}{place}", self.time(spent)),
             (true, false) => format!(
-                "; {} of that goes to the wait's last cause{}{place}",
+                "; {} of that goes to the end of the chain of waits{}{place}",
                 self.time(spent),
                 if place.is_empty() { "" } else { "," }
             ),

@@ -16,12 +16,13 @@ impl Evidence<'_, '_> {
         let is_most = |periods: u64| periods * 2 > self.elapsed();
         let is_idle = |step: &&Step| self.is_idle(graph.span(step.place));
         let runs = |step: &&Step| self.is_running(graph.span(step.place));
-        let busiest = match is_most(periods(critical.iter().filter(|step| !runs(step)))) {
+        let mostly_waits = is_most(periods(critical.iter().filter(|step| !runs(step))));
+        let busiest = match mostly_waits {
             true => self.clipped(self.busiest_thread()),
             false => Vec::new(),
         };
         // A server's main thread has no path to speak of, so its busiest thread stands in.
-        let is_server = is_most(periods(critical.iter().filter(is_idle)));
+        let is_server = mostly_waits && is_most(periods(critical.iter().filter(is_idle)));
         let path = if is_server { &busiest } else { &critical };
         let mut findings = Vec::from_iter(self.too_few_cpus(path));
         findings.extend(self.longest_step(path));
@@ -103,6 +104,7 @@ impl Evidence<'_, '_> {
             / self.elapsed() as f64;
         let cpus = counted(limit.cpus.into(), "CPU");
         let cause = match limit.quota {
+            1000 => format!(": the quota of {} is 1 CPU", limit.cgroup),
             1.. => format!(
                 ": the quota of {} is {} CPUs",
                 limit.cgroup,
