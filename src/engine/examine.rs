@@ -199,6 +199,9 @@ impl Look<'_> {
             return Some(Outcome::Moved);
         }
         let thread = self.job.thread(tid)?;
+        if entry.call.is_none() {
+            thread.steady_run.note_sleep_without_call();
+        }
         let is_same = (thread.last_call.entry()).is_some_and(|last| last.is_at_same_place(&entry));
         let (is_back, has_run) = (thread.last_call.replace(entry), thread.has_run());
         let may_take_turns = !self.job.settings.suspend_always;

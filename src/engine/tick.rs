@@ -36,7 +36,7 @@ impl Ticker {
     /// Returns whether the whole job is known to have done nothing but compute.
     pub fn sample(&mut self, job: &mut Job, backend: &mut dyn Backend, tick: Tick) -> bool {
         let runnable = || self.run_queue.length();
-        let mut steady = 0;
+        let (processes, mut steady) = (job.process_count(), 0);
         for pid in job.begin_tick(tick, runnable, |tid| backend.has_made_no_call(tid)) {
             if let Some(request) = steady_request(job, backend, pid, tick) {
                 backend.sample_running(job, pid, request);
@@ -47,7 +47,7 @@ impl Ticker {
                 self.sample_process(job, backend, pid, tick);
             }
         }
-        steady == job.process_count()
+        steady > 0 && steady == processes
     }
 
     fn sample_process(
@@ -167,25 +167,31 @@ fn steady_request(
     pid: Pid,
     tick: Tick,
 ) -> Option<SampleRequest> {
-    (backend.has_made_no_call(pid) && is_count_true(job, backend)).then_some(())?;
+    (backend.has_made_no_call(pid) && is_run_time_true(job, backend)).then_some(())?;
     let process = job.process(pid).filter(|it| it.threads.len() == 1)?;
     let thread = (process.threads.get(&pid)).filter(|it| it.snapshots.request.is_none())?;
     // A new interval or the end of a pause has yet to hear of it.
     (thread.has_run() && thread.snapshots.is_running()).then_some(())?;
-    let cpu = thread.steady_run.cpu(clock::now())?;
-    (job.request_for_running(pid, tick, cpu)).filter(|it| it.is_prompt && !job.is_excluded(pid))
+    let (run, now) = (&thread.steady_run, clock::now());
+    let cpu = run.cpu(now).filter(|_| run.shows_in_stops())?;
+    let request = job.request_for_running(pid, tick, cpu)?;
+    (request.is_prompt && !job.is_excluded(pid)).then_some(())?;
+    Some(SampleRequest {
+        runnable_ns: job.account(pid)?.assume_running(now),
+        ..request
+    })
 }
 
-fn is_count_true(job: &Job, backend: &dyn Backend) -> bool {
+fn is_run_time_true(job: &Job, backend: &dyn Backend) -> bool {
     !job.settings.suspend_always && !backend.abilities().distorts_run_times
 }
 
 fn sample_thread(job: &mut Job, backend: &mut dyn Backend, task: Task, tick: Tick) -> Option<()> {
     let (tid, period_ns, now) = (task.tid, job.settings.period_ns, clock::now());
-    let is_count_true = is_count_true(job, backend);
+    let is_run_time_true = is_run_time_true(job, backend);
     let thread = job.thread(tid).filter(|it| it.snapshots.has_begun(tick))?;
     let (snapshots, steady_cpu) = (&thread.snapshots, thread.steady_run.cpu(now));
-    let may_stand = is_count_true && snapshots.request.is_none() && snapshots.latest().is_some();
+    let may_stand = is_run_time_true && snapshots.request.is_none() && snapshots.latest().is_some();
     let account = job.account(tid)?;
     let is_state_short = account.is_state_short(now, period_ns) && may_stand;
     if may_stand && account.has_hardly_moved(period_ns) && backend.has_stayed_awake(job, tid) {

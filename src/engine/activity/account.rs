@@ -13,7 +13,7 @@ const LONGEST_KERNEL_TICK: u64 = 20 * MILLISECOND;
 const MOST_DOZING_LOAD: u64 = 3 * MILLISECOND;
 const MOST_LIGHT_LOAD: u64 = 50 * MILLISECOND;
 const LONGEST_BRIEF_WAIT: u64 = 500 * MICROSECOND;
-/// Over a long run, brief waits add up to one part in so many.
+/// Waits that add up to less than one part in so many of a long run are brief too.
 const BRIEF_PART: u64 = 20;
 const CONTENDED_FOR: u64 = 50 * MILLISECOND;
 /// A thread dozes once it has gone back to the same wait so often, each time within this long.
@@ -56,6 +56,8 @@ pub struct Account {
     pub(super) unseen_ticks: Tick,
     /// `count` at its last look.
     looked_at: RunCount,
+    /// Ticks since then have taken it to be running, without reading `count`.
+    is_assumed: bool,
     /// When `take_run` was last asked, and how long it had been runnable by then.
     run_taken: Option<(u64, u64)>,
     correction: ShareCorrection,
@@ -104,7 +106,13 @@ impl Account {
     }
 
     pub fn note_look(&mut self, now: u64) {
-        (self.looked_at, self.unchanged_at) = (self.count, now);
+        (self.looked_at, self.unchanged_at, self.is_assumed) = (self.count, now, false);
+    }
+
+    /// In place of a read of `count`. Returns about how long it has been runnable.
+    pub fn assume_running(&mut self, now: u64) -> u64 {
+        (self.unchanged_at, self.is_assumed, self.run_taken) = (now, true, None);
+        (self.count.runnable_ns()).saturating_add(now.saturating_sub(self.ran_at))
     }
 
     /// It has been found in a wait, which may be the one that it was last found in.
@@ -126,6 +134,10 @@ impl Account {
 
     /// Whether the latest snapshot should stand for this tick too, to keep the running share true.
     pub fn is_state_short(&mut self, now: u64, period_ns: u64) -> bool {
+        if self.is_assumed {
+            // Its switches meanwhile were our own stops.
+            self.correction.pass_over(now, self.count);
+        }
         (self.correction).holds(now, self.count, self.is_running, period_ns)
     }
 
@@ -140,7 +152,7 @@ impl Account {
     /// Whether its count shows it runnable for most of the time since its last look.
     pub fn has_kept_running(&self, now: u64) -> bool {
         let ran = (self.count.runnable_ns()).saturating_sub(self.looked_at.runnable_ns());
-        ran > now.saturating_sub(self.unchanged_at) / 2
+        !self.is_assumed && ran > now.saturating_sub(self.unchanged_at) / 2
     }
 
     /// The ticks at which it was running while it waited for its turn. Fractions go by chance.
@@ -259,6 +271,27 @@ mod tests {
                 "{wakes} of {run_ns} ns"
             );
         }
+    }
+
+    #[test]
+    fn ticks_that_assume_running_leave_no_debt_and_vouch_for_nothing() {
+        let (mut account, mut now) = (Account::default(), 0);
+        account.set_running(true);
+        for _ in 0..10 {
+            let runnable_ns = account.assume_running(now + PERIOD);
+            assert_eq!(runnable_ns, account.count.run_ns + PERIOD);
+            let before = account.count;
+            now += 250 * MILLISECOND;
+            account.count.run_ns += 240 * MILLISECOND;
+            account.count.switches += 250;
+            account.note_run(before, now);
+            assert!(!account.is_state_short(now, MILLISECOND) && !account.has_kept_running(now));
+            account.note_look(now);
+        }
+        account.set_running(false);
+        account.count.run_ns += MILLISECOND / 2;
+        account.count.switches += 10;
+        assert!(!account.is_state_short(now + MILLISECOND, MILLISECOND));
     }
 
     #[test]

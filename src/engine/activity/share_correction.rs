@@ -23,6 +23,11 @@ pub struct ShareCorrection {
 }
 
 impl ShareCorrection {
+    /// Books nothing for the time up to now.
+    pub fn pass_over(&mut self, now: u64, count: RunCount) {
+        (self.at, self.count) = (now, count);
+    }
+
     /// Whether the latest sample should stand for this tick too.
     pub fn holds(&mut self, now: u64, count: RunCount, is_running: bool, period: u64) -> bool {
         let before = std::mem::replace(&mut self.count, count);

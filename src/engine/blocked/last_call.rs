@@ -31,7 +31,7 @@ impl LastCall {
         }
     }
 
-    /// Is given the call that a signal's or an interrupt's stop has found the thread in.
+    /// Only for a signal's or an interrupt's stop that has found the thread in a call.
     pub fn note_stop(&mut self, Call { number, sp, pc, .. }: Call) {
         if number != libc::SYS_restart_syscall {
             self.interrupted = Some(Interrupted { number, sp, pc });
