@@ -10,7 +10,8 @@ fn running_workers(arguments: &str, work_seconds: f64) -> Stacks {
     let program = lab.build("cost/rota", &[]);
     let (_, done) = lab.record("", &format!("{program} {arguments}"));
     assert!(lab.json("stats.json")["wake_delay_ns"].as_u64().unwrap() > 10_000_000);
-    let stacks = lab.view("--mode cpu");
+    // The workers all die at once, no sooner than this. They queue for that after their own count.
+    let stacks = lab.view("--mode cpu --to 6s");
     let periods = stacks.total() - stacks.count(&["main"]) + stacks.count(&["main", "worker"]);
     let (counted, runnable) = (
         periods as f64 / 100.0,
