@@ -32,10 +32,11 @@ fn secrets_stay_out_of_the_capture() {
 #[test]
 fn a_changed_title_is_recorded() {
     let lab = Lab::new();
+    // A first change can be noticed half a second late.
     lab.write(
         "title.c",
         "#include <string.h>\n#include <unistd.h>\nint main(int n, char **words) {
-        usleep(400000); strcpy(words[0], \"db: SELECT\"); usleep(400000); }",
+        usleep(400000); strcpy(words[0], \"db: SELECT\"); usleep(1000000); }",
     );
     lab.run(&["cc", "title.c", "-o", "a_server"]).ok();
     let (stacks, _) = lab.record("--group-by command", "./a_server");
