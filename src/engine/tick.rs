@@ -167,31 +167,36 @@ fn steady_request(
     pid: Pid,
     tick: Tick,
 ) -> Option<SampleRequest> {
-    (backend.has_made_no_call(pid) && is_run_time_true(job, backend)).then_some(())?;
+    only_computes(job, backend, pid).then_some(())?;
     let process = job.process(pid).filter(|it| it.threads.len() == 1)?;
-    let thread = (process.threads.get(&pid)).filter(|it| it.snapshots.request.is_none())?;
+    let thread = process.threads.get(&pid)?;
     // A new interval or the end of a pause has yet to hear of it.
     (thread.has_run() && thread.snapshots.is_running()).then_some(())?;
     let (run, now) = (&thread.steady_run, clock::now());
     let cpu = run.cpu(now).filter(|_| run.shows_in_stops())?;
     let request = job.request_for_running(pid, tick, cpu)?;
-    (request.is_prompt && !job.is_excluded(pid)).then_some(())?;
+    request.is_prompt.then_some(())?;
     Some(SampleRequest {
         runnable_ns: job.account(pid)?.assume_running(now),
         ..request
     })
 }
 
-fn is_run_time_true(job: &Job, backend: &dyn Backend) -> bool {
-    !job.settings.suspend_always && !backend.abilities().distorts_run_times
+/// Whether its latest snapshot may stand, on the evidence of its run time.
+fn may_stand(job: &mut Job, backend: &dyn Backend, tid: Pid) -> bool {
+    let is_run_time_true = !job.settings.suspend_always && !backend.abilities().distorts_run_times;
+    is_run_time_true && job.thread(tid).is_some_and(|it| it.snapshots.is_answered())
+}
+
+fn only_computes(job: &mut Job, backend: &dyn Backend, tid: Pid) -> bool {
+    backend.has_made_no_call(tid) && may_stand(job, backend, tid) && !job.is_excluded(tid)
 }
 
 fn sample_thread(job: &mut Job, backend: &mut dyn Backend, task: Task, tick: Tick) -> Option<()> {
     let (tid, period_ns, now) = (task.tid, job.settings.period_ns, clock::now());
-    let is_run_time_true = is_run_time_true(job, backend);
     let thread = job.thread(tid).filter(|it| it.snapshots.has_begun(tick))?;
-    let (snapshots, steady_cpu) = (&thread.snapshots, thread.steady_run.cpu(now));
-    let may_stand = is_run_time_true && snapshots.request.is_none() && snapshots.latest().is_some();
+    let steady_cpu = thread.steady_run.cpu(now);
+    let may_stand = may_stand(job, backend, tid);
     let account = job.account(tid)?;
     let is_state_short = account.is_state_short(now, period_ns) && may_stand;
     if may_stand && account.has_hardly_moved(period_ns) && backend.has_stayed_awake(job, tid) {
@@ -203,7 +208,6 @@ fn sample_thread(job: &mut Job, backend: &mut dyn Backend, task: Task, tick: Tic
     let is_awake = |job: &mut Job| {
         Some(job.account(tid)?.has_kept_running(now) || job.thread(tid)?.is_awake())
     };
-    let only_computes = may_stand && backend.has_made_no_call(tid) && !job.is_excluded(tid);
     match (job.unseen_since(tid, tick), steady_cpu) {
         // Its next stack can stand for the time before.
         (Some(since), _) if job.thread(tid)?.is_awake() => examine(job, backend, tid, since),
@@ -212,7 +216,7 @@ fn sample_thread(job: &mut Job, backend: &mut dyn Backend, task: Task, tick: Tic
             examine(job, backend, tid, tick);
         }
         _ if is_state_short => {}
-        (_, Some(cpu)) if only_computes && is_awake(job)? => {
+        (_, Some(cpu)) if only_computes(job, backend, tid) && is_awake(job)? => {
             note_run(job, task, tick);
             job.account(tid)?.set_resting(false);
             let request = job.request_for_running(tid, tick, cpu)?;

@@ -48,6 +48,11 @@ impl Snapshots {
         self.latest.as_ref()
     }
 
+    /// It has a snapshot, and is owed none.
+    pub fn is_answered(&self) -> bool {
+        self.latest.is_some() && self.request.is_none()
+    }
+
     pub fn is_running(&self) -> bool {
         self.latest()
             .is_some_and(|(_, wait)| wait.state.is_running())
