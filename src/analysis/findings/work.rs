@@ -22,7 +22,7 @@ impl Evidence<'_, '_> {
             false => Vec::new(),
         };
         // A server's main thread has no path to speak of, so its busiest thread stands in.
-        let is_server = mostly_waits && is_most(periods(critical.iter().filter(is_idle)));
+        let is_server = is_most(periods(critical.iter().filter(is_idle)));
         let path = if is_server { &busiest } else { &critical };
         let mut findings = Vec::from_iter(self.too_few_cpus(path));
         findings.extend(self.longest_step(path));
@@ -104,11 +104,11 @@ impl Evidence<'_, '_> {
             / self.elapsed() as f64;
         let cpus = counted(limit.cpus.into(), "CPU");
         let cause = match limit.quota {
-            1000 => format!(": the quota of {} is 1 CPU", limit.cgroup),
             1.. => format!(
-                ": the quota of {} is {} CPUs",
+                ": the quota of {} is {} CPU{}",
                 limit.cgroup,
-                limit.quota as f64 / 1000.0
+                limit.quota as f64 / 1000.0,
+                if limit.quota == 1000 { "" } else { "s" }
             ),
             0 if limit.cpus == 0 => String::new(),
             0 if threads > f64::from(limit.cpus) => {
