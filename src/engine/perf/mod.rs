@@ -222,6 +222,7 @@ impl Backend for Perf {
 
     fn sample_running(&mut self, job: &mut Job, tid: Pid, request: SampleRequest) {
         let run_ns = job.account(tid).map_or(0, |it| it.count().run_ns);
+        let stride = job.schedule.stride();
         let Some(thread) = job.thread(tid) else {
             return;
         };
@@ -234,7 +235,7 @@ impl Backend for Perf {
             _ => None,
         };
         let sample = match self.queues.get_mut(&tid) {
-            Some(queue) => queue.for_tick(run_ns, self.rings.period_ns, filler),
+            Some(queue) => queue.for_tick(run_ns, self.rings.period_ns, stride, filler),
             None => Some(CpuSample::Missing(StackEnd::NotSampled)),
         };
         // Without a fresh sample, a thread that was running goes on as it was, and one that has

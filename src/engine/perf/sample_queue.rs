@@ -26,6 +26,8 @@ pub struct SampleQueue {
     last: Option<CpuSample>,
     /// The run time that the samples so far stand for.
     accounted_ns: Option<u64>,
+    /// The run time at the last tick.
+    run_ns: u64,
 }
 
 impl CpuSample {
@@ -57,18 +59,21 @@ impl SampleQueue {
     }
 
     /// A tick's sample: `filler` if the thread has run for longer than its samples account for.
+    /// While ticks come `stride` periods apart, each stands for as many.
     pub fn for_tick(
         &mut self,
         run_ns: u64,
         period_ns: u64,
+        stride: u64,
         filler: Option<CpuSample>,
     ) -> Option<CpuSample> {
+        let ran_ns = run_ns.saturating_sub(std::mem::replace(&mut self.run_ns, run_ns));
+        let weight_ns = ran_ns.min(stride * period_ns).max(period_ns);
         let accounted = self.accounted_ns.get_or_insert(run_ns);
-        *accounted = run_ns.saturating_add(2 * period_ns).min(*accounted);
-        let shortfall = run_ns.saturating_sub(*accounted);
+        *accounted = run_ns.saturating_add(period_ns + weight_ns).min(*accounted);
         // The clock stands still for a moment around each switch, so allow for some drift.
-        if shortfall >= period_ns * 3 / 2 {
-            *accounted += shortfall.saturating_sub(period_ns * 2) + period_ns;
+        if run_ns.saturating_sub(*accounted) >= period_ns + weight_ns / 2 {
+            *accounted = (*accounted + weight_ns).max(run_ns.saturating_sub(weight_ns));
             if let Some(filler) = filler {
                 return Some(self.last.insert(filler).clone());
             }
@@ -100,20 +105,24 @@ mod tests {
 
     #[test]
     fn run_time_without_samples_goes_to_the_kernel_in_proportion() {
-        for per_period in [1, 8] {
+        // Samples may have a shorter period than ticks, and ticks may be late.
+        for (per_period, stride) in [(1, 1), (8, 1), (1, 3), (1, 10), (8, 10)] {
             let (mut queue, mut in_kernel) = (SampleQueue::from_birth(), 0);
-            for step in 1..=1000 * per_period {
+            for step in 1..=1000 * per_period * stride {
                 if step % 4 != 0 {
                     queue.add(CpuSample::Missing(StackEnd::Root), 80 / per_period);
                 }
-                if step % per_period == 0 {
-                    let sample =
-                        queue.for_tick(step * 80 / per_period, 80, Some(CpuSample::InKernel));
+                if step % (per_period * stride) == 0 {
+                    let run_ns = step * 80 / per_period;
+                    let sample = queue.for_tick(run_ns, 80, stride, Some(CpuSample::InKernel));
                     let sample = sample.unwrap_or_else(|| queue.any());
                     in_kernel += u32::from(matches!(sample, CpuSample::InKernel));
                 }
             }
-            assert!((240..=260).contains(&in_kernel), "{per_period} {in_kernel}");
+            assert!(
+                (240..=260).contains(&in_kernel),
+                "{per_period} {stride} {in_kernel}"
+            );
         }
     }
 }
