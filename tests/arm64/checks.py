@@ -181,8 +181,9 @@ def plan(signs: bool) -> dict[str, Check]:
     for variant in ["signed-fp", "signed-no-fp"] if signs else ["fp", "no-fp"]:
         for check in no_skipped_frames, vdso, signal_frames, large_frames, awkward, family, attach, dump:
             add(check, variant=variant)
-        for check in no_skipped_frames, signal_frames:
-            add(check, variant=variant, options=PERF)
+        # At this rate the default ring overflows if the host holds up an emulated CPU for 70 ms.
+        add(no_skipped_frames, variant=variant, options=f"{PERF} --ring-pages 8192")
+        add(signal_frames, variant=variant, options=PERF)
         for name in "shares", "twins", "leaf_twins":
             add(shares, command=f"/{variant}/{name}")
         add(shares, command=f"/{variant}/shares", options=PERF)
