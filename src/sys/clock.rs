@@ -11,6 +11,8 @@ use crate::model::Pid;
 pub const MICROSECOND: u64 = 1_000;
 pub const MILLISECOND: u64 = 1_000_000;
 pub const SECOND: u64 = 1_000_000_000;
+/// How far a running thread's count of run time can lag, with a margin.
+pub const LONGEST_KERNEL_TICK: u64 = 20 * MILLISECOND;
 
 /// `CLOCK_MONOTONIC`.
 pub fn now() -> u64 {

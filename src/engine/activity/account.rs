@@ -3,12 +3,10 @@
 use super::share_correction::ShareCorrection;
 use super::turns::Turn;
 use crate::model::Tick;
-use crate::sys::clock::{MICROSECOND, MILLISECOND, SECOND};
+use crate::sys::clock::{LONGEST_KERNEL_TICK, MICROSECOND, MILLISECOND, SECOND};
 use crate::sys::proc::RunCount;
 
 const HOT_FOR: u64 = 2 * SECOND;
-/// With a margin.
-const LONGEST_KERNEL_TICK: u64 = 20 * MILLISECOND;
 // Of run time in about the last second.
 const MOST_DOZING_LOAD: u64 = 3 * MILLISECOND;
 const MOST_LIGHT_LOAD: u64 = 50 * MILLISECOND;

@@ -9,7 +9,6 @@ pub struct Schedule {
     ends_at: u64,
     /// The first period that has been neither sampled nor missed.
     next: Tick,
-    missed: u32,
     fires_at: u64,
     rests_until: u64,
     random: fastrand::Rng,
@@ -23,7 +22,6 @@ impl Schedule {
             period,
             ends_at: u64::MAX,
             next: 0,
-            missed: 0,
             fires_at: 0,
             rests_until: 0,
             random: fastrand::Rng::new(),
@@ -63,14 +61,9 @@ impl Schedule {
             true => self.next,
             false => self.tick_at(now),
         };
-        self.missed = tick - self.next;
+        let missed = tick - self.next;
         self.skip_to(tick.saturating_add(1));
-        (tick, self.missed)
-    }
-
-    /// The periods from the tick before the latest to that one.
-    pub fn stride(&self) -> u64 {
-        u64::from(self.missed) + 1
+        (tick, missed)
     }
 
     /// The periods before `tick` that have had no tick, and now never will.

@@ -6,6 +6,7 @@ mod follow;
 mod merge;
 mod records;
 mod sample_queue;
+mod shortfall;
 
 use std::os::fd::AsFd;
 
@@ -21,6 +22,7 @@ use self::first_period::FirstPeriod;
 use self::merge::Merger;
 use self::records::Record;
 use self::sample_queue::{CpuSample, SampleQueue};
+use self::shortfall::Look;
 use super::backend::{Abilities, Backend};
 use super::settings::Settings;
 use super::targets::{Job, SampleRequest};
@@ -222,7 +224,6 @@ impl Backend for Perf {
 
     fn sample_running(&mut self, job: &mut Job, tid: Pid, request: SampleRequest) {
         let run_ns = job.account(tid).map_or(0, |it| it.count().run_ns);
-        let stride = job.schedule.stride();
         let Some(thread) = job.thread(tid) else {
             return;
         };
@@ -234,13 +235,18 @@ impl Backend for Perf {
             (_, false) => Some(CpuSample::InKernel),
             _ => None,
         };
+        let look = Look {
+            tick: request.since,
+            run_ns,
+            was_running: thread.snapshots.is_running(),
+        };
         let sample = match self.queues.get_mut(&tid) {
-            Some(queue) => queue.for_tick(run_ns, self.rings.period_ns, stride, filler),
+            Some(queue) => queue.for_tick(look, self.rings.period_ns, filler),
             None => Some(CpuSample::Missing(StackEnd::NotSampled)),
         };
         // Without a fresh sample, a thread that was running goes on as it was, and one that has
         // only begun to waits for its next.
-        if sample.is_some() || !thread.snapshots.is_running() {
+        if sample.is_some() || !look.was_running {
             thread.snapshots.request.get_or_insert(request);
         }
         if let Some(sample) = sample {
