@@ -59,6 +59,8 @@ fn transfers_are_whole_with_and_without_the_guard() {
     ];
     assert_undisturbed(&workloads, NO_FP, "-r 1000");
     assert_undisturbed(&workloads[..2], NO_FP, "-r 1000 --guard-calls");
+    // No tick is to see the write.
+    assert_undisturbed(&["starved_write"], NO_FP, "-r 1");
     assert_undisturbed(&["timed_waits"], NO_FP, "-r 1000 --guard-calls");
 }
 

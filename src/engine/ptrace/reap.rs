@@ -18,6 +18,9 @@ use crate::sys::wait;
 
 /// The parent may be asking for the child without waiting, so doubt alone delays it only so long.
 const PATIENCE_IN_DOUBT: u64 = 30 * MILLISECOND;
+/// A parent that has had less CPU time than this has had no chance to show where it is.
+const RUN_IN_DOUBT: u64 = 5 * MILLISECOND;
+const PATIENCE_WITH_STARVED: u64 = SECOND;
 /// Another of the parent's threads may be waiting for the child.
 const PATIENCE_WITH_THREADS: u64 = SECOND;
 const LONGEST_GAP: u64 = 10 * MILLISECOND;
@@ -27,6 +30,8 @@ pub struct Zombie {
     since: u64,
     pub retry_at: u64,
     evidence: Evidence,
+    /// The first look at the parent since it was last known to be in a transfer.
+    first_in_doubt: Option<Look>,
     has_interrupted_parent: bool,
 }
 
@@ -37,6 +42,7 @@ enum Obstacle {
     /// The parent is in one of our stops, or has yet to run after one. The kernel would choose
     /// another thread, and on a busy machine that can last.
     Stop,
+    /// The parent is in one, or has not run enough to show otherwise.
     Transfer,
 }
 
@@ -48,6 +54,7 @@ impl Tracer {
             since: now,
             retry_at: now,
             evidence: Evidence::default(),
+            first_in_doubt: None,
             has_interrupted_parent: false,
         });
         let parent = self.forking_thread(job, pid);
@@ -112,6 +119,7 @@ impl Tracer {
             None => parent.safety.is_in_same_write(files),
         };
         if is_in_transfer {
+            zombie.first_in_doubt = None;
             return Some(Obstacle::Transfer);
         }
         if entry.is_none() {
@@ -122,8 +130,12 @@ impl Tracer {
             let is_past_stops = look.is_on_cpu || zombie.evidence.last().is_some_and(has_run_on);
             let finding = zombie.evidence.add(look, has_socket);
             let is_outside = finding == Finding::IsOutside;
+            let first = *zombie.first_in_doubt.get_or_insert(look);
+            let is_starved = look.run_ns < first.run_ns + RUN_IN_DOUBT
+                && look.at < first.at + PATIENCE_WITH_STARVED;
             return match (has_other_threads, is_past_stops) {
                 (true, false) => Some(Obstacle::Stop),
+                _ if is_starved && !is_guarded && !is_outside => Some(Obstacle::Transfer),
                 // Its next call is a stop, and may come before the signal does.
                 (true, true) => (is_guarded || !is_outside).then_some(Obstacle::Doubt),
                 (false, _) => (!is_guarded && !is_outside).then_some(Obstacle::Doubt),
