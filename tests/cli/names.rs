@@ -113,7 +113,10 @@ fn code_is_found_however_often_more_is_mapped() {
     let fresh = lab.build("stacks/fresh_code", &[]);
     // Before Linux 6.11 all mappings must be read to learn of one, which is rationed.
     let seconds = if can_query_mappings() { 2.0 } else { 0.3 };
-    let (stacks, _) = lab.record("", &format!("{fresh} keep {seconds}"));
+    // It outlives the recording, since its last samples could not be unwound without its code.
+    let target = lab.start_ready(&[&fresh, "keep", "60"]);
+    let stacks = lab.attach(&target, &format!("-d {seconds}"));
+    drop(target);
     assert_reached_by(&stacks, &["main", "run_page"]);
     if can_query_mappings() {
         let (stacks, _) = lab.record("", &format!("{fresh} drop 1"));

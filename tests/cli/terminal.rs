@@ -104,7 +104,13 @@ fn input_ctrl_z_fg_and_ctrl_c_work_as_without_the_sampler() {
         terminal.enter("again\n", "AGAIN");
         terminal.enter("\x03", "signals: 1");
         terminal.enter("", "status 5.");
-        assert!(lab.read("flamegraph.svg").contains("<title>main "));
+        // On a busy machine 0.1 s can be over before `main` begins.
+        let expected = if options == "-d 0.1" {
+            "</svg>"
+        } else {
+            "<title>main "
+        };
+        assert!(lab.read("flamegraph.svg").contains(expected));
     }
 }
 
