@@ -19,7 +19,7 @@ pub struct Files<'a> {
     histories: FxHashMap<AwaitedFile, Vec<Entry<'a>>>,
     /// By process: the thread that has waited for connections or requests, or `None` if several have.
     servers: FxHashMap<u32, Option<u32>>,
-    /// The listeners that one of those has held.
+    /// The listeners that one of those has held or waited on.
     served: FxHashSet<FileId>,
 }
 
@@ -68,7 +68,11 @@ impl<'a> Files<'a> {
             served: FxHashSet::default(),
         };
         for span in &recording.spans {
-            if (recording.activity(span).awaited.as_ref()).is_some_and(|it| files.is_serving(it)) {
+            let awaited = recording.activity(span).awaited.as_ref();
+            if let Some(awaited) = awaited.filter(|it| files.is_serving(it)) {
+                if !awaited.is_set {
+                    files.served.extend(awaited.files.iter().map(|it| it.id));
+                }
                 let process = recording.threads[span.thread as usize].process;
                 let server = files.servers.entry(process).or_insert(Some(span.thread));
                 server.take_if(|server| *server != span.thread);
@@ -77,7 +81,7 @@ impl<'a> Files<'a> {
         let is_server = |holder: &Holder| files.servers.contains_key(&holder.process);
         let served = (recording.other_ends.iter())
             .filter(|end| end.is_pending && end.holders.iter().any(is_server));
-        files.served = served.filter_map(|end| end.peer).collect();
+        files.served.extend(served.filter_map(|end| end.peer));
         files
     }
 

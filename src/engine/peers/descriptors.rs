@@ -94,6 +94,12 @@ impl Descriptors {
         self.tables.get(&pid).is_some_and(|table| table.is_target)
     }
 
+    /// Whether a table that has never been read is waiting for its turn.
+    pub fn has_unread_target(&self) -> bool {
+        let mut tables = self.due.iter().filter_map(|pid| self.tables.get(pid));
+        tables.any(|table| table.read_at == 0)
+    }
+
     pub fn openings(&self, id: FileId) -> &[Opening] {
         self.openings.get(&id).map_or(&[], Vec::as_slice)
     }

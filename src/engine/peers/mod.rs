@@ -77,7 +77,9 @@ struct Search {
     asked_at: u64,
     /// The gap before the next retry.
     gap: u64,
-    connection: Option<Connection>,
+    connection: Connection,
+    /// No further lookup can add to `connection`.
+    is_settled: bool,
     told: Option<(OtherEnd, Vec<Option<Pid>>)>,
 }
 
@@ -165,7 +167,8 @@ impl Peers {
             wanted_at: now,
             asked_at: now,
             gap: 0,
-            connection: None,
+            connection: Connection::default(),
+            is_settled: false,
             told: None,
         });
         let lacks_user = (search.told.as_ref()).is_none_or(|(_, users)| users[..] == [None]);
@@ -277,8 +280,7 @@ impl Peers {
         if let Some(peer) = end.peer.filter(|_| is_first) {
             self.watchers.entry(peer).or_default().push(file);
         }
-        let may_change =
-            search.lock.is_some() || search.connection.as_ref().is_some_and(|it| it.is_pending);
+        let may_change = search.lock.is_some() || end.is_pending && !search.is_settled;
         if may_change && !self.retries.contains_key(&file) {
             let longest = if search.lock.is_some() {
                 2 * FIRST_RETRY
@@ -289,7 +291,11 @@ impl Peers {
             self.retries.insert(file, now + search.gap);
         }
         let (waiter, had_holders) = (search.descriptor.task.pid, search.has_told_of_holders());
-        let users = self.find_holders(&mut end)?;
+        // Of those who share a listener, the first to be found need not be the one that accepts.
+        let users = match end.is_pending && !had_holders && self.descriptors.has_unread_target() {
+            true => Vec::new(),
+            false => self.find_holders(&mut end)?,
+        };
         // Any holder at all can end a deadlock.
         let needs_all = self.is_once && is_first;
         if end.peer.is_some() && (needs_all || end.holders.is_empty() && (is_first || had_holders))
@@ -332,24 +338,23 @@ impl Peers {
             };
             return Some(end);
         }
-        if search.connection.as_ref().is_none_or(|it| it.is_pending) {
+        if !search.is_settled {
             let (task, protocol) = (search.descriptor.task, search.descriptor.protocol());
             let look_up = |it| (self.sockets).look_up(task, it, file.id.inode, search.asked_at);
             match protocol.map_or(Lookup::Unknown, look_up) {
-                Lookup::Found(connection) => search.connection = Some(connection),
-                Lookup::Unknown => {
-                    search.connection = Some(Connection {
-                        is_pending: false,
-                        ..search.connection.take().unwrap_or_default()
-                    })
+                Lookup::Found(connection) => {
+                    search.is_settled = !connection.is_pending;
+                    search.connection = connection;
                 }
+                // One that was pending stays so, since its peer is still only the listener.
+                Lookup::Unknown => search.is_settled = true,
                 Lookup::Later => {
                     self.deferred.push(file);
                     return None;
                 }
             }
         }
-        let connection = search.connection.clone()?;
+        let connection = search.connection.clone();
         let is_sought = search.is_direct || connection.role != SocketRole::Accepted;
         end.set_role(connection.role);
         end.is_pending = connection.is_pending;
