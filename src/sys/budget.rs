@@ -23,6 +23,11 @@ impl Budget {
         }
     }
 
+    /// Whether less than a quarter of the credit is left.
+    pub fn is_low(&self, now: u64) -> bool {
+        self.repaid_at > now + self.burst_ns * self.parts / 4 * 3
+    }
+
     /// Does the work, unless the credit is used up.
     pub fn spend<T>(&mut self, work: impl FnOnce() -> T) -> Option<T> {
         let began = clock::now();
@@ -47,8 +52,10 @@ mod tests {
     fn work_is_charged_for_running_and_not_for_waiting() {
         let mut budget = Budget::new(10_000, 20 * MILLISECOND);
         budget.spend(|| std::thread::sleep(Duration::from_millis(50)));
+        assert!(!budget.is_low(clock::now()));
         let until = clock::own_thread_cpu() + 50 * MILLISECOND;
         let compute = || while clock::own_thread_cpu() < until {};
         assert_eq!([(); 2].map(|()| budget.spend(compute)), [Some(()), None]);
+        assert!(budget.is_low(clock::now()));
     }
 }

@@ -237,10 +237,14 @@ impl Peers {
             self.descriptors.queue_stale(now, true);
         }
         // Retries never end, so they come after the tables that are due.
-        if self.descriptors.read_due(now)
-            || !self.is_once && self.queue_retries(now)
-            || self.read_background(now)
-        {
+        if self.descriptors.read_due(now) || !self.is_once && self.queue_retries(now) {
+            return true;
+        }
+        // A search of the whole machine must leave some credit for the targets' next waits.
+        if self.budget.is_low(now) {
+            return false;
+        }
+        if self.read_background(now) {
             return true;
         }
         let unfound = &mut self.unfound;
@@ -290,23 +294,27 @@ impl Peers {
             search.gap = (search.gap * 2).clamp(FIRST_RETRY, longest);
             self.retries.insert(file, now + search.gap);
         }
-        let (waiter, had_holders) = (search.descriptor.task.pid, search.has_told_of_holders());
+        let (waiter, had_holders) = (search.descriptor.task, search.has_told_of_holders());
         // Of those who share a listener, the first to be found need not be the one that accepts.
-        let users = match end.is_pending && !had_holders && self.descriptors.has_unread_target() {
-            true => Vec::new(),
-            false => self.find_holders(&mut end)?,
+        let users = if end.is_pending && !had_holders && self.descriptors.has_unread_target() {
+            self.retries.insert(file, now);
+            Vec::new()
+        } else {
+            self.find_holders(&mut end)?
         };
         // Any holder at all can end a deadlock.
         let needs_all = self.is_once && is_first;
-        if end.peer.is_some() && (needs_all || end.holders.is_empty() && (is_first || had_holders))
-        {
+        // Every connection loses its holders in the end, which is no reason to search the machine.
+        let is_awaited = (self.waiting.get(&waiter.tid)).is_some_and(|it| it.contains(&file));
+        let is_missed = end.holders.is_empty() && (is_first || had_holders && is_awaited);
+        if end.peer.is_some() && (needs_all || is_missed) {
             self.unfound.files.insert(file);
             self.unfound.is_new = true;
         } else if !self.is_once && !end.holders.is_empty() {
             self.unfound.files.remove(&file);
         }
         if let ([holder], [None]) = (&end.holders[..], &users[..])
-            && (holder.pid != waiter || end.role() == SocketRole::Client)
+            && (holder.pid != waiter.pid || end.role() == SocketRole::Client)
             && end.role() != SocketRole::Accepted
         {
             self.unexplained.push(holder.pid);
